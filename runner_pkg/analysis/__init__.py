@@ -1,0 +1,1 @@
+"""Pure functions of saved files. Nothing here imports torch."""

@@ -1,0 +1,34 @@
+"""One cause of slowness: how much, where, what to change and what that gains."""
+
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+MIN_SPEEDUP = 1.05
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: str
+    where: str
+    share: float
+    speedup: float
+    speedup_range: tuple[float, float]
+    summary: str
+    fix: str
+    cfg_options: dict[str, Any] = field(default_factory=dict)
+
+    def lines(self) -> list[str]:
+        low, high = self.speedup_range
+        gain = f'Expected: {self.speedup:.2f}x faster ({low:.2f} to {high:.2f})'
+        if not self.cfg_options:
+            return [self.summary, f'  {self.fix}   {gain}']
+        options = shlex.join(f'{key}={value}' for key, value in self.cfg_options.items())
+        return [self.summary, f'  {self.fix}', f'  Try --cfg-options {options}   {gain}']
+
+
+def worth_listing(findings: Iterable[Finding]) -> list[Finding]:
+    """The findings that gain enough to act on, largest gain first."""
+    kept = [finding for finding in findings if finding.speedup >= MIN_SPEEDUP]
+    return sorted(kept, key=lambda finding: -finding.speedup)

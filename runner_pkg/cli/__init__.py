@@ -1,0 +1,61 @@
+"""The `runner-pkg` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from runner_pkg import __version__
+from runner_pkg.errors import InputError, RunError
+
+COMMANDS = {
+    'init': 'write a small starter project',
+    'train': 'train from a config',
+    'test': 'evaluate a checkpoint',
+    'profile': 'ask a running job to profile its next steps',
+    'time': 'time the model and the loader apart',
+    'tune': 'try the suggested speed-ups and keep those that win',
+    'report': "print a run's diagnosis and write it as one HTML file",
+    'compare': 'show what changed between two runs',
+    'analyze': 'summarise profiler traces',
+    'drill': 'prove that a config resumes bit for bit',
+    'merge': 'merge a sharded checkpoint into one ordinary file',
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. Bad input gives status 2, and a run that cannot go on status 1."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog='runner-pkg')
+    parser.add_argument('--version', action='version', version=__version__)
+    commands = parser.add_subparsers(dest='command', required=True, metavar='COMMAND')
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary.capitalize() + '.')
+        # Only the chosen command is imported: most of the others would load torch.
+        if words[:1] == [name]:
+            module = import_module(f'{__name__}.{name}')
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(words)
+    try:
+        return int(args.run(args))
+    except (InputError, RunError) as error:
+        print(f'error: {error}', file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        if _reader_left():
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+        raise
+
+
+def _reader_left() -> bool:
+    """Whether standard output is a pipe that nobody reads any more, as after `| head`."""
+    try:
+        print(flush=True)
+    except BrokenPipeError:
+        return True
+    return False

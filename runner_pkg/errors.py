@@ -1,0 +1,44 @@
+"""The errors that are the user's to fix. The command line shows them with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A file, folder or argument cannot be used. The message names the cause and the place."""
+
+
+class ConfigError(InputError, TypeError):
+    """A mistake in a config.
+
+    It is both a ValueError and a TypeError, because code written against mmengine catches one or
+    the other for the same mistakes.
+    """
+
+
+class RunError(RuntimeError):
+    """Training cannot go on, for a reason that the message states in full."""
+
+
+class CheckpointError(RunError):
+    """A checkpoint cannot be written or read."""
+
+
+class NonFiniteError(RunError):
+    """The loss or the weights became NaN or infinite."""
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The choice that `word` most nearly spells, whatever the letter case."""
+    by_lower = {str(choice).lower(): str(choice) for choice in choices}
+    matches = difflib.get_close_matches(str(word).lower(), by_lower, n=1, cutoff=cutoff)
+    return by_lower[matches[0]] if matches else None
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence to end an error with: the nearest choice, else all of them if they are few."""
+    names = sorted(map(str, choices))
+    match = nearest(word, names)
+    if match:
+        return f" Did you mean '{match}'?"
+    return f' Choose from: {", ".join(names)}.' if 0 < len(names) <= 16 else ''

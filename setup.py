@@ -1,0 +1,48 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+VERSION = re.findall(r"__version__ = '(.+)'", (HERE / 'runner_pkg/__init__.py').read_text())[0]
+
+setup(
+    name='runner_pkg',
+    version=VERSION,
+    description='A config-driven PyTorch training runner that says why training is slow.',
+    long_description=(HERE / 'README.md').read_text(encoding='utf-8'),
+    long_description_content_type='text/markdown',
+    python_requires='>=3.10',
+    packages=find_packages(include=['runner_pkg', 'runner_pkg.*']),
+    package_data={'runner_pkg': ['py.typed', 'cli/starter/*', 'analysis/report/*.css']},
+    entry_points={'console_scripts': ['runner-pkg = runner_pkg.cli:main']},
+    install_requires=[
+        'torch>=2.6',
+        'mmengine>=0.10.7',
+        'numpy>=1.24',
+        'torch-tb-profiler>=0.4.3',
+        'orjson>=3.9',
+        'psutil>=5.9',
+        'rich>=13',
+        'safetensors>=0.4',
+    ],
+    extras_require={
+        'examples': ['mlxtend>=0.23', 'pillow>=10'],
+        'visdom': ['visdom>=0.2.4'],
+        'transformers': ['transformers>=4.40', 'huggingface_hub>=0.24'],
+        'bench': ['pytorch-ignite', 'lightning'],
+        'dev': [
+            'pytest>=8',
+            'pytest-xdist',
+            'hypothesis',
+            'torchmetrics',
+            'torchdata',
+            'ruff',
+            'mypy',
+            'import-linter',
+            'build',
+            'types-psutil',
+            'types-PyYAML',
+        ],
+    },
+)
