@@ -1,0 +1,65 @@
+"""What can be said of a batch without knowing its shape."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from mmengine.model import is_model_wrapper
+from torch import nn
+
+
+def unwrap(model: nn.Module) -> Any:
+    """The user's own model, without a DDP wrapper around it."""
+    return model.module if is_model_wrapper(model) else model
+
+
+def to_device(data: Any, device: torch.device) -> Any:
+    """`data` with every tensor in it on `device`."""
+    if isinstance(data, torch.Tensor):
+        return data.to(device, non_blocking=device.type == 'cuda')
+    if hasattr(data, 'to'):
+        return data.to(device)
+    if isinstance(data, Mapping):
+        return {key: to_device(value, device) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        items = [to_device(item, device) for item in data]
+        return type(data)(*items) if hasattr(data, '_fields') else type(data)(items)
+    return data
+
+
+def as_arguments(data: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """How a plain module is called with `data`: `**` for a dict and `*` for a tuple."""
+    if isinstance(data, list | tuple):
+        return tuple(data), {}
+    if isinstance(data, Mapping):
+        return (), dict(data)
+    return (data,), {}
+
+
+def count_samples(batch: Any) -> int | None:
+    """The number of samples in a batch, or None if nothing in it says."""
+    shape = getattr(batch, 'shape', None)
+    if shape is not None:
+        return int(shape[0]) if len(shape) else None
+    if isinstance(batch, Mapping):
+        batch = tuple(batch.values())
+    if not isinstance(batch, list | tuple):
+        return None
+    for field in batch:
+        # A list inside a batch is a field that was left unstacked, with an item for each sample.
+        count = len(field) if isinstance(field, list) else count_samples(field)
+        if count:
+            return count
+    return None
+
+
+def forward_arguments(runner: Any, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments for one bare forward pass of `unwrap(runner.model)` on a training batch."""
+    model = unwrap(runner.model)
+    if hasattr(model, 'data_preprocessor'):
+        args, kwargs = as_arguments(model.data_preprocessor(batch, False))
+        return args, {**kwargs, 'mode': 'tensor'}
+    weight = next(model.parameters(), None)
+    if weight is not None:
+        batch = to_device(batch, weight.device)
+    return as_arguments(batch if getattr(runner, 'loss', None) is None else batch[0])

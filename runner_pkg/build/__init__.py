@@ -1,0 +1,1 @@
+"""Turn the parts of a config into objects."""

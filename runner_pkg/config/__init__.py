@@ -1,0 +1,1 @@
+"""Load a config, check it, and say the fix."""

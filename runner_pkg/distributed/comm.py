@@ -1,0 +1,80 @@
+"""Small exchanges between ranks. With one process each is a plain function call.
+
+They travel over a gloo group of their own, so they never queue behind gradients, touch no
+accelerator and need no shared disk.
+"""
+
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar('T')
+_groups: dict[tuple[int, str], tuple[Any, Any]] = {}
+
+
+def active() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def rank() -> int:
+    return dist.get_rank() if active() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if active() else 1
+
+
+def side_group(name: str = 'objects') -> Any:
+    """A CPU group over all ranks. Every rank must make its first call at the same point."""
+    key = (id(dist.group.WORLD), name)
+    if key not in _groups:
+        # The world group is kept too, so that its id is not given to a later one.
+        _groups[key] = (dist.group.WORLD, dist.new_group(backend='gloo'))
+    return _groups[key][1]
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, on rank 0. Other ranks get an empty list."""
+    if world_size() == 1:
+        return [value]
+    values = [None] * world_size() if rank() == 0 else None
+    dist.gather_object(value, values, dst=0, group=side_group())
+    return cast(list[T], values or [])
+
+
+def all_gather(value: T) -> list[T]:
+    if world_size() == 1:
+        return [value]
+    values = [None] * world_size()
+    dist.all_gather_object(values, value, group=side_group())
+    return cast(list[T], values)
+
+
+def broadcast(value: T) -> T:
+    """Rank 0's value."""
+    box = [value]
+    if world_size() > 1:
+        dist.broadcast_object_list(box, src=0, group=side_group())
+    return box[0]
+
+
+def mean_over_ranks(values: dict[str, float]) -> dict[str, float]:
+    """The mean of each value over the ranks that have it."""
+    keys = sorted(values)
+    # One small reduction serves when the ranks agree on the keys, which the checksum shows.
+    checksum = float(sum('\n'.join(keys).encode()))
+    row = [checksum, checksum**2, *(values[key] for key in keys)][:_SLOTS]
+    sums = torch.tensor(row + [0.0] * (_SLOTS - len(row)), dtype=torch.float64)
+    dist.all_reduce(sums, group=side_group())
+    total, squares, *totals = sums.tolist()
+    size = world_size()
+    if squares * size == total**2 and len(keys) <= len(totals):
+        means = dict(zip(keys, totals, strict=False))
+        return {key: means[key] / size for key in values}
+    parts = all_gather(values)
+    found = {key: [part[key] for part in parts if key in part] for key in values}
+    return {key: sum(each) / len(each) for key, each in found.items()}
+
+
+_SLOTS = 64

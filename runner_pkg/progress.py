@@ -1,0 +1,86 @@
+"""Where a run stands, and the one rule for "every n steps or epochs"."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from runner_pkg.errors import ConfigError
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    """`value` as an int, or an error that names the argument."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ConfigError(f'{name} must be a whole number from {least} up, not {value!r}.')
+    return value
+
+
+@dataclass(frozen=True, slots=True)
+class Trigger:
+    """Fires every `interval` steps or epochs from `begin` on, and with `at_end` on the last.
+
+    An interval below 1 never fires by itself.
+    """
+
+    interval: int
+    begin: int = 0
+    at_end: bool = False
+
+    def due(self, done: int, total: int) -> bool:
+        """Whether it fires once `done` of `total` steps or epochs are complete."""
+        if self.at_end and done == total:
+            return True
+        return self.interval > 0 and done >= self.begin and (done - self.begin) % self.interval == 0
+
+
+@dataclass(frozen=True)
+class ValidationPlan:
+    """When validation runs, by mmengine's rule for `val_begin` and `dynamic_intervals`."""
+
+    begin: int
+    interval: int
+    changes: Sequence[tuple[int, int]] = ()
+
+    def interval_at(self, done: int) -> int:
+        later = [interval for milestone, interval in self.changes if milestone <= done + 1]
+        return later[-1] if later else self.interval
+
+    def due(self, done: int, total: int) -> bool:
+        return done >= self.begin and (done == total or done % self.interval_at(done) == 0)
+
+    def next_after(self, done: int, total: int) -> int:
+        """The first count above `done` at which it is due; above `total` if there is none."""
+        for first, last, interval in self._stretches(done, total):
+            hit = -(-first // interval) * interval
+            if hit <= last:
+                return hit
+        return total if done < total >= self.begin else total + 1
+
+    def remaining(self, done: int, total: int) -> int:
+        """How many validations are due above `done`."""
+        regular = sum(
+            last // interval - (first - 1) // interval
+            for first, last, interval in self._stretches(done, total)
+        )
+        return regular + (done < total >= self.begin)
+
+    def _stretches(self, done: int, total: int) -> list[tuple[int, int, int]]:
+        """Runs of counts, above `done` and below `total`, that share one interval."""
+        starts = [0, *(milestone - 1 for milestone, _ in self.changes)]
+        intervals = [self.interval, *(interval for _, interval in self.changes)]
+        stretches = [
+            (max(start, done + 1, self.begin), min(end, total) - 1, interval)
+            for start, end, interval in zip(starts, [*starts[1:], total], intervals, strict=True)
+        ]
+        return [stretch for stretch in stretches if stretch[0] <= stretch[1]]
+
+
+@dataclass(frozen=True)
+class Position:
+    """A step boundary. `batch` counts the batches consumed in the unfinished epoch."""
+
+    epoch: int = 0
+    iter: int = 0
+    batch: int = 0
+    val_due: bool = False
+    stopped: bool = False

@@ -1,0 +1,1 @@
+"""The record of where every second of a run goes."""
