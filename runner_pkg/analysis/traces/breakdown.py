@@ -1,0 +1,143 @@
+"""Where the time of one trace went."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from runner_pkg.analysis.traces.intervals import Intervals, covered_by
+from runner_pkg.analysis.traces.kinds import DEVICE, HOST, Kind
+from runner_pkg.analysis.traces.operators import Operator, host_operators, kernels
+from runner_pkg.analysis.traces.trace import STEP_PREFIX, Trace
+
+TOP_COUNT = 10
+
+_LOADER = 'enumerate(DataLoader)#'
+_HOOK = 'hook: '
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    duration_us: float
+
+
+@dataclass(frozen=True)
+class DeviceTime:
+    span_us: float
+    idle_us: float
+    compute_us: float
+    non_compute_us: float
+    communication_us: float
+    comm_overlap_pct: float | None
+
+
+@dataclass(frozen=True)
+class Total:
+    name: str
+    total_us: float
+    calls: int
+
+
+@dataclass(frozen=True)
+class Stalls:
+    """The time within the steps that each cause took while nothing was being computed."""
+
+    window_us: float
+    data_us: float
+    loader_has_workers: bool | None
+    hook_us: dict[str, float]
+    communication_us: float | None
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    file: str
+    rank: int | None
+    world_size: int | None
+    notes: tuple[str, ...]
+    steps: list[Step]
+    device: DeviceTime | None
+    stalls: Stalls
+    top_kernels: list[Total]
+    top_operators: list[Total]
+
+
+def break_down(trace: Trace) -> Breakdown:
+    is_step = trace.ranges(STEP_PREFIX)
+    at = np.flatnonzero(is_step)
+    steps = [
+        Step(trace.names[trace.name[n]], int(trace.end_ns[n] - trace.start_ns[n]) / 1000)
+        for n in at[np.argsort(trace.start_ns[at], kind='stable')]
+    ]
+    everything = covered_by(trace, trace.of_kind(*HOST, *DEVICE))
+    window = covered_by(trace, is_step) if steps else everything.hull()
+    operators = host_operators(trace, trace.of_kind(Kind.OPERATOR, Kind.RANGE) & ~is_step)
+    return Breakdown(
+        file=str(trace.path),
+        rank=trace.rank,
+        world_size=trace.world_size,
+        notes=trace.notes,
+        steps=steps,
+        device=_device_time(trace),
+        stalls=_stalls(trace, window),
+        top_kernels=_largest(kernels(trace), lambda row: row.device_us),
+        top_operators=_largest(operators, lambda row: row.self_cpu_us),
+    )
+
+
+def _largest(rows: list[Operator], time_us: Callable[[Operator], float]) -> list[Total]:
+    top = sorted(rows, key=lambda row: (-time_us(row), row.name))[:TOP_COUNT]
+    return [Total(row.name, time_us(row), row.calls) for row in top]
+
+
+def _device_time(trace: Trace) -> DeviceTime | None:
+    on_device = trace.of_kind(*DEVICE)
+    if not on_device.any():
+        return None
+    busy = covered_by(trace, on_device)
+    compute = covered_by(trace, trace.of_kind(Kind.COMPUTE))
+    exchange = covered_by(trace, trace.of_kind(Kind.COMMUNICATION))
+    overlap_us = (exchange & compute).total_us
+    return DeviceTime(
+        span_us=busy.hull().total_us,
+        idle_us=(busy.hull() - busy).total_us,
+        compute_us=compute.total_us,
+        non_compute_us=(busy - compute).total_us,
+        communication_us=exchange.total_us,
+        comm_overlap_pct=100 * overlap_us / exchange.total_us if exchange.total_us else None,
+    )
+
+
+def _stalls(trace: Trace, window: Intervals) -> Stalls:
+    # While the device works through its queue, a wait on the host costs nothing.
+    exposed = window - covered_by(trace, trace.of_kind(Kind.COMPUTE))
+    hooks = {name: covered_by(trace, trace.ranges(f'{_HOOK}{name}.')) for name in _hooks(trace)}
+    in_hooks = covered_by(trace, trace.ranges(_HOOK))
+    # A hook that reads a loader of its own is to blame for that time.
+    data = covered_by(trace, trace.ranges(_LOADER, 'data_wait')) - in_hooks
+
+    on_device, on_host = trace.of_kind(Kind.COMMUNICATION), trace.ranges('gloo:')
+    # gloo runs on threads of its own, and holds training up only when the others have no work.
+    working = covered_by(trace, trace.ranges('aten::'))
+    exchange = covered_by(trace, on_device) | (covered_by(trace, on_host) - working)
+    exchange = (exchange & exposed) - data - in_hooks
+
+    has_workers = None
+    for loader, verdict in (('_SingleProcess', False), ('_MultiProcessing', True)):
+        if trace.ranges(_LOADER + loader).any():
+            has_workers = verdict
+    return Stalls(
+        window_us=window.total_us,
+        data_us=(data & exposed).total_us,
+        loader_has_workers=has_workers,
+        hook_us={name: (spans & exposed).total_us for name, spans in hooks.items()},
+        communication_us=exchange.total_us if (on_device | on_host).any() else None,
+    )
+
+
+def _hooks(trace: Trace) -> list[str]:
+    ranges = (name.removeprefix(_HOOK) for name in trace.names if name.startswith(_HOOK))
+    # The profiler's own work is there only because the steps are being traced.
+    classes = {name.rpartition('.')[0] for name in ranges} - {'', 'ProfilerHook', 'NPUProfilerHook'}
+    return sorted(classes)

@@ -1,0 +1,24 @@
+"""`runner-pkg analyze`: say where the time went in profiler traces."""
+
+import argparse
+import json
+import sys
+
+from runner_pkg.analysis.traces.analyze import analyze
+from runner_pkg.analysis.traces.render import render
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument('path', metavar='PATH', help='a trace (plain or gzip) or a folder of them')
+    parser.add_argument('--json', action='store_true', help='print the result as JSON')
+
+
+def run(args: argparse.Namespace) -> int:
+    analysis = analyze(args.path)
+    if args.json:
+        # Unlike orjson, json escapes every control character, and all that is not ASCII.
+        print(json.dumps(analysis.as_json(), indent=2))
+    else:
+        encoding = sys.stdout.encoding or 'utf-8'
+        print(render(analysis).encode(encoding, errors='backslashreplace').decode(encoding))
+    return 0
