@@ -1,0 +1,71 @@
+"""What our metrics share: their rank arguments, and the file of per-sample results."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import orjson
+from mmengine.evaluator import BaseMetric
+from mmengine.logging import MMLogger
+
+from runner_pkg.errors import ConfigError
+from runner_pkg.progress import whole_number
+
+
+def cutoffs(name: str, value: int | Sequence[int]) -> tuple[int, ...]:
+    """The k of each "top k", in rising order."""
+    given = value if isinstance(value, list | tuple) else [value]
+    if not given:
+        raise ConfigError(f'{name} is empty. Give at least one rank, such as {name}=(1, 5).')
+    return tuple(sorted({whole_number(name, each) for each in given}))
+
+
+class SampleMetric(BaseMetric):  # type: ignore[misc]
+    """A metric whose only state is `results`, with one record for each sample.
+
+    That is what lets the ranks' shards be joined in dataset order, and padding be dropped.
+    """
+
+    # mmengine warns when the prefix is None, and adds nothing to a name when it is empty.
+    default_prefix = ''
+
+    def __init__(self, save_to: str | None, prefix: str | None, collect_device: str) -> None:
+        if save_to is not None and not str(save_to).endswith('.jsonl'):
+            raise ConfigError(
+                f"save_to must name a .jsonl file, such as 'samples.jsonl', not {save_to!r}."
+            )
+        super().__init__(collect_device=collect_device, prefix=prefix)
+        self.save_to = save_to
+
+    def summarize(self, records: list[Any]) -> dict[str, Any]:
+        """The metric's values, from at least one record."""
+        raise NotImplementedError
+
+    def compute_metrics(self, results: list[Any]) -> dict[str, Any]:
+        if self.save_to is not None:
+            _save(Path(self.save_to).expanduser(), results)
+        return self.summarize(results) if results else {}
+
+
+def _save(path: Path, records: Iterable[Any]) -> None:
+    logger = MMLogger.get_current_instance()
+    # A metric never sees the runner; the log file is what says where this run writes.
+    if logger.log_file:
+        path = Path(logger.log_file).parent / path
+    aside = path.with_name(f'{path.name}.part')
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with aside.open('wb') as file:
+            for index, record in enumerate(records):
+                fields = {f.name: getattr(record, f.name) for f in dataclasses.fields(record)}
+                line = {'index': index, **fields}
+                file.write(orjson.dumps(line, _plain, orjson.OPT_NON_STR_KEYS) + b'\n')
+        os.replace(aside, path)
+    except (OSError, TypeError) as error:
+        logger.warning(f'Could not save the per-sample results to {path}: {error}')
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, 'tolist') else str(value)
