@@ -8,7 +8,7 @@ import numpy as np
 from runner_pkg.analysis.traces.intervals import Intervals, covered_by
 from runner_pkg.analysis.traces.kinds import DEVICE, HOST, Kind
 from runner_pkg.analysis.traces.operators import Operator, host_operators, kernels
-from runner_pkg.analysis.traces.trace import STEP_PREFIX, Trace
+from runner_pkg.analysis.traces.trace import STEP_PREFIX, Mask, Trace
 
 TOP_COUNT = 10
 
@@ -20,6 +20,7 @@ _HOOK = 'hook: '
 class Step:
     name: str
     duration_us: float
+    communication_us: float
 
 
 @dataclass(frozen=True)
@@ -65,25 +66,33 @@ class Breakdown:
 
 def break_down(trace: Trace) -> Breakdown:
     is_step = trace.ranges(STEP_PREFIX)
-    at = np.flatnonzero(is_step)
-    steps = [
-        Step(trace.names[trace.name[n]], int(trace.end_ns[n] - trace.start_ns[n]) / 1000)
-        for n in at[np.argsort(trace.start_ns[at], kind='stable')]
-    ]
     everything = covered_by(trace, trace.of_kind(*HOST, *DEVICE))
-    window = covered_by(trace, is_step) if steps else everything.hull()
+    window = covered_by(trace, is_step) if is_step.any() else everything.hull()
+    stalls, exchange = _stalls(trace, window)
     operators = host_operators(trace, trace.of_kind(Kind.OPERATOR, Kind.RANGE) & ~is_step)
     return Breakdown(
         file=str(trace.path),
         rank=trace.rank,
         world_size=trace.world_size,
         notes=trace.notes,
-        steps=steps,
+        steps=_steps(trace, is_step, exchange),
         device=_device_time(trace),
-        stalls=_stalls(trace, window),
+        stalls=stalls,
         top_kernels=_largest(kernels(trace), lambda row: row.device_us),
         top_operators=_largest(operators, lambda row: row.self_cpu_us),
     )
+
+
+def _steps(trace: Trace, is_step: Mask, exchange: Intervals) -> list[Step]:
+    at = np.flatnonzero(is_step)
+    at = at[np.argsort(trace.start_ns[at], kind='stable')]
+    start_ns, end_ns = trace.start_ns[at], trace.end_ns[at]
+    exchange_ns = exchange.total_before_ns(end_ns) - exchange.total_before_ns(start_ns)
+    columns = (trace.name[at].tolist(), (end_ns - start_ns).tolist(), exchange_ns.tolist())
+    return [
+        Step(trace.names[name], duration_ns / 1000, stall_ns / 1000)
+        for name, duration_ns, stall_ns in zip(*columns, strict=True)
+    ]
 
 
 def _largest(rows: list[Operator], time_us: Callable[[Operator], float]) -> list[Total]:
@@ -109,7 +118,8 @@ def _device_time(trace: Trace) -> DeviceTime | None:
     )
 
 
-def _stalls(trace: Trace, window: Intervals) -> Stalls:
+def _stalls(trace: Trace, window: Intervals) -> tuple[Stalls, Intervals]:
+    """The stalls, and when those in communication took place."""
     # While the device works through its queue, a wait on the host costs nothing.
     exposed = window - covered_by(trace, trace.of_kind(Kind.COMPUTE))
     hooks = {name: covered_by(trace, trace.ranges(f'{_HOOK}{name}.')) for name in _hooks(trace)}
@@ -127,13 +137,14 @@ def _stalls(trace: Trace, window: Intervals) -> Stalls:
     for loader, verdict in (('_SingleProcess', False), ('_MultiProcessing', True)):
         if trace.ranges(_LOADER + loader).any():
             has_workers = verdict
-    return Stalls(
+    stalls = Stalls(
         window_us=window.total_us,
         data_us=(data & exposed).total_us,
         loader_has_workers=has_workers,
         hook_us={name: (spans & exposed).total_us for name, spans in hooks.items()},
         communication_us=exchange.total_us if (on_device | on_host).any() else None,
     )
+    return stalls, exchange
 
 
 def _hooks(trace: Trace) -> list[str]:

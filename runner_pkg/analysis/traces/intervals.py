@@ -22,6 +22,14 @@ class Intervals:
         """One interval from the first start to the last end."""
         return Intervals(self.start_ns[:1], self.end_ns[-1:])
 
+    def total_before_ns(self, time_ns: Ints) -> Ints:
+        """How much of the set lies before each of these moments."""
+        whole = np.searchsorted(self.end_ns, time_ns, side='right')
+        done_ns = np.append(0, np.cumsum(self.end_ns - self.start_ns))[whole]
+        next_start_ns = np.append(self.start_ns, np.iinfo(np.int64).max)[whole]
+        result: Ints = done_ns + time_ns - np.minimum(next_start_ns, time_ns)
+        return result
+
     def __or__(self, other: 'Intervals') -> 'Intervals':
         return merged(
             np.append(self.start_ns, other.start_ns), np.append(self.end_ns, other.end_ns)

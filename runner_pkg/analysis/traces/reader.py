@@ -29,7 +29,7 @@ def read_trace(path: Path, *, details: bool = False, shapes: bool = False) -> Tr
     for batch in scanner.batches():
         columns.add(batch)
     if not columns.blocks:
-        cut = ' before it is cut short' if scanner.notes else ''
+        cut = ', or is cut short before the first' if scanner.notes else ''
         raise NotATraceError(path, f'it has no timed events{cut}')
     dropped = scanner.dropped + columns.dropped
     if scanner.repaired or dropped:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from statistics import mean, median
+from statistics import mean, median, stdev
 from typing import Any
 
 from runner_pkg.analysis.finding import Finding, worth_listing
@@ -27,8 +27,8 @@ def find(traces: Sequence[Breakdown]) -> list[Finding]:
     for trace in timed:
         of_rank = f' of rank {trace.rank}' if len(traces) > 1 and trace.rank is not None else ''
         findings += [_data_loading(trace.stalls, of_rank), *_hooks(trace.stalls, of_rank)]
-    for shares in _communication_shares(timed):
-        findings += [_communication(shares), *_straggler(shares)]
+    for job in _jobs(timed):
+        findings += [_communication(job), *_straggler(job)]
     worst: dict[tuple[str, str], Finding] = {}
     for finding in worth_listing(findings):
         worst.setdefault((finding.cause, finding.where), finding)
@@ -80,26 +80,26 @@ def _hooks(stalls: Stalls, of_rank: str) -> Iterator[Finding]:
         )
 
 
-def _communication_shares(traces: Sequence[Breakdown]) -> Iterator[dict[int | None, float]]:
-    """For each job, the share of each rank's time that goes to collectives.
-
-    Only traces of the same steps are compared, since a folder may hold several windows or jobs.
-    """
-    jobs: dict[object, dict[int | None, list[float]]] = defaultdict(lambda: defaultdict(list))
+def _jobs(traces: Sequence[Breakdown]) -> list[list[Breakdown]]:
+    """Groups of one trace a rank, all of the same steps: a folder may hold several windows."""
+    jobs: dict[object, dict[int | None, Breakdown]] = defaultdict(dict)
     for trace in traces:
         if trace.stalls.communication_us is not None:
             steps = tuple(step.name for step in trace.steps)
             job = trace.file if trace.rank is None else (trace.world_size, steps)
-            jobs[job][trace.rank].append(trace.stalls.communication_us / trace.stalls.window_us)
-    for ranks in jobs.values():
-        yield {rank: mean(shares) for rank, shares in ranks.items()}
+            jobs[job][trace.rank] = trace
+    return [list(ranks.values()) for ranks in jobs.values()]
 
 
-def _communication(shares: dict[int | None, float]) -> Finding:
+def _exchange_share(trace: Breakdown) -> float:
+    return (trace.stalls.communication_us or 0) / trace.stalls.window_us
+
+
+def _communication(job: list[Breakdown]) -> Finding:
     # The last rank to arrive waits for nobody, so its time is the cost of the exchange itself.
-    share = min(shares.values())
+    share = min(map(_exchange_share, job))
     fix = 'Exchange less often (accumulate gradients), or overlap the exchange with compute.'
-    if len(shares) == 1:
+    if len(job) == 1:
         fix += " It may be a wait for a slower rank: analyse all ranks' traces together."
     return Finding(
         cause='communication',
@@ -110,15 +110,24 @@ def _communication(shares: dict[int | None, float]) -> Finding:
     )
 
 
-def _straggler(shares: dict[int | None, float]) -> Iterator[Finding]:
-    if len(shares) < 2:
+def _straggler(job: list[Breakdown]) -> Iterator[Finding]:
+    last, *others = sorted(job, key=_exchange_share)
+    if not others or _is_jitter(last, others):
         return
-    last = min(shares, key=shares.__getitem__)
-    share = median(share for rank, share in shares.items() if rank != last) - shares[last]
+    share = median(map(_exchange_share, others)) - _exchange_share(last)
     yield Finding(
         cause='straggler',
-        where=f'rank {last}',
-        summary=f"{share:.0%} of the other ranks' time goes to waiting for rank {last}.",
-        fix=f'Even out the work: check the data, hooks and machine of rank {last}.',
+        where=f'rank {last.rank}',
+        summary=f"{share:.0%} of the other ranks' time goes to waiting for rank {last.rank}.",
+        fix=f'Even out the work: check the data, hooks and machine of rank {last.rank}.',
         **_gain(share, _MOST_OF_IT),
     )
+
+
+def _is_jitter(last: Breakdown, others: list[Breakdown]) -> bool:
+    """Equal ranks take turns at being late, so the lag must exceed twice its standard error."""
+    lags_us = [
+        median(other.steps[n].communication_us for other in others) - step.communication_us
+        for n, step in enumerate(last.steps)
+    ]
+    return len(lags_us) > 1 and mean(lags_us) < 2 * stdev(lags_us) / math.sqrt(len(lags_us))

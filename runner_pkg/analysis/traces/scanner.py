@@ -16,6 +16,8 @@ from runner_pkg.analysis.traces.text import format_size
 
 MAX_DEPTH = 1024  # orjson's own limit.
 MAX_EVENT_BYTES = 16 << 20
+# Each of these costs a hundred times what a sound event does.
+MAX_UNPARSABLE_EVENTS = 10_000
 
 _EVENTS_START = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')
 # Likely places between two events. A wrong guess leaves a string or a bracket open, so it fails
@@ -136,6 +138,9 @@ class Scanner:
                     break
                 self.repaired += event is not None
                 self.dropped += event is None
+                if self.dropped > MAX_UNPARSABLE_EVENTS:
+                    reason = f'is over the limit of {MAX_UNPARSABLE_EVENTS:,} unreadable events.'
+                    raise TraceError(self.path, reason) from None
             if event is not None:
                 events.append(event)
             at = end

@@ -137,6 +137,12 @@ def test_sizes_over_the_limits_are_refused(read, monkeypatch):
             read(data)
 
 
+def test_a_file_of_unreadable_events_is_refused(read, monkeypatch):
+    monkeypatch.setattr(scanner, 'MAX_UNPARSABLE_EVENTS', 5)
+    with pytest.raises(InputError, match='limit of 5 unreadable events'):
+        read(document().replace(b'"dur": 5', b'"dur": @'))
+
+
 def check_result_or_one_line(path):
     try:
         analysis = analyze(path)

@@ -87,6 +87,18 @@ def test_the_rank_that_waits_least_is_the_straggler(run, compute, exchange):
     assert not run(rank(97, 50), rank(97, 50)).findings
 
 
+def test_ranks_that_take_turns_at_being_late_are_no_stragglers(run):
+    def rank(*waits_us):
+        steps = [span(f'ProfilerStep#{n}', 100 * n, 100) for n in range(len(waits_us))]
+        waits = [span('gloo:all_reduce', 100 * n, wait, tid=2) for n, wait in enumerate(waits_us)]
+        return steps + waits
+
+    jitter = run(rank(70, 1, 60, 1), rank(1, 20, 1, 1))
+    assert [step.communication_us for step in jitter.traces[0].steps] == [70, 1, 60, 1]
+    assert not jitter.findings
+    assert places(run(rank(30, 25, 35, 30), rank(1, 2, 1, 1))) == [('straggler', 'rank 1')]
+
+
 def test_annotations_on_the_device_are_neither_steps_nor_busy_time(run):
     echo = span('ProfilerStep#1', 0, 500, 'gpu_user_annotation', 7)
     (trace,) = run([STEP, echo, span('Cijk_Ailk_Bljk', 10, 20, 'kernel', 7)]).traces
