@@ -1,7 +1,6 @@
 """What our metrics share: their rank arguments, and the file of per-sample results."""
 
 import dataclasses
-import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from mmengine.evaluator import BaseMetric
 from mmengine.logging import MMLogger
 
 from runner_pkg.errors import ConfigError
+from runner_pkg.files import replacing
 from runner_pkg.progress import whole_number
 
 
@@ -54,15 +54,13 @@ def _save(path: Path, records: Iterable[Any]) -> None:
     # A metric never sees the runner; the log file is what says where this run writes.
     if logger.log_file:
         path = Path(logger.log_file).parent / path
-    aside = path.with_name(f'{path.name}.part')
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with aside.open('wb') as file:
+        with replacing(path) as file:
             for index, record in enumerate(records):
                 fields = {f.name: getattr(record, f.name) for f in dataclasses.fields(record)}
                 line = {'index': index, **fields}
                 file.write(orjson.dumps(line, _plain, orjson.OPT_NON_STR_KEYS) + b'\n')
-        os.replace(aside, path)
     except (OSError, TypeError) as error:
         logger.warning(f'Could not save the per-sample results to {path}: {error}')
 

@@ -114,7 +114,7 @@ class TopN(SampleMetric):
             return []
         if self.from_scores:
             prediction = torch.as_tensor(prediction).argsort(descending=True, stable=True)
-        if hasattr(prediction, 'tolist') and getattr(prediction, 'ndim', 0):
+        if len(getattr(prediction, 'shape', ())) > 0:
             prediction = prediction[: self.n[-1]]
         prediction = _plain(prediction)
         if isinstance(prediction, str | bytes) or not isinstance(prediction, Iterable):

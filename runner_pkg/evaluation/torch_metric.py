@@ -49,7 +49,8 @@ class TorchMetric(SampleMetric):
         self.name = name
         self.metric: Any = copy.deepcopy(built).cpu()
         # Only rank 0 computes, from every rank's samples. A sync there would wait for ever.
-        for part in self.metric.modules():
+        parts: Iterator[Any] = self.metric.modules()
+        for part in parts:
             if hasattr(part, 'sync_on_compute'):
                 part.sync_on_compute = part._to_sync = False
 
