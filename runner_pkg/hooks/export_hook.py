@@ -1,0 +1,150 @@
+"""Saves the trained model in a form that runs without its source."""
+
+import copy
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from runner_pkg.batches import count_samples
+from runner_pkg.distributed import comm
+from runner_pkg.errors import ConfigError, suggest
+from runner_pkg.hooks.base import Hook, RunnerLike
+from runner_pkg.hooks.outputs import make_folder, path_argument, under_work_dir
+from runner_pkg.hooks.side_pass import arguments_for, bare_model, require_whole, undisturbed
+from runner_pkg.hooks.tensor_call import TensorCall, only_tensors
+from runner_pkg.registry import HOOKS
+
+_DEFAULT_PATHS = {'export': 'model.pt2', 'trace': 'model.pt', 'script': 'model.pt'}
+Tensors = tuple[torch.Tensor, ...]
+
+
+@HOOKS.register_module()
+class ExportHook(Hook):
+    """After training, saves the model with torch.export or TorchScript, and checks the file.
+
+    The file gets its name only once it has loaded and matched the model's outputs, with
+    `dynamic_batch` at two batch sizes. `omit` names keys of a dict batch not to pass on.
+    """
+
+    # After the hooks that load the best weights when training ends.
+    priority = 'LOWEST'
+
+    def __init__(
+        self,
+        *,
+        format: str = 'export',
+        path: str | None = None,
+        dynamic_batch: bool = True,
+        omit: Sequence[str] = (),
+        tolerance: float = 1e-4,
+    ) -> None:
+        if format not in tuple(_DEFAULT_PATHS):
+            raise ConfigError(f'format cannot be {format!r}.{suggest(format, _DEFAULT_PATHS)}')
+        self.format = format
+        self.path = path_argument('path', _DEFAULT_PATHS[format] if path is None else path)
+        if format == 'export' and self.path.suffix != '.pt2':
+            raise ConfigError(f"path must end in .pt2 with format='export', not {path!r}.")
+        if not isinstance(omit, list | tuple):
+            raise ConfigError(f"omit must be a list of keys, such as ['labels'], not {omit!r}.")
+        if not isinstance(tolerance, int | float) or not tolerance >= 0:
+            raise ConfigError(f'tolerance must be a number from 0 up, not {tolerance!r}.')
+        self.dynamic_batch = dynamic_batch
+        self.omit = tuple(omit)
+        self.tolerance = tolerance
+        self._batch: Any = None
+
+    def before_train(self, runner: RunnerLike) -> None:
+        path = under_work_dir(runner, self.path)
+        make_folder('path', path.parent)
+        if path.is_dir():
+            raise ConfigError(f'ExportHook: path must name a file, and {path} is a folder.')
+
+    def before_train_iter(self, runner: RunnerLike, batch_idx: int, data_batch: Any = None) -> None:
+        if self._batch is None and comm.rank() == 0:
+            self._batch = data_batch
+            with self.never_fatal(runner, 'copy the first batch'):
+                self._batch = copy.deepcopy(data_batch)
+
+    def after_train(self, runner: RunnerLike) -> None:
+        if comm.rank() != 0:
+            return
+        model, path = bare_model(runner), under_work_dir(runner, self.path)
+        with self.never_fatal(runner, f'export the model to {path}'), undisturbed(model):
+            require_whole(model)
+            # A run that is resumed at its end sees no batch.
+            batch = next(iter(runner.train_dataloader)) if self._batch is None else self._batch
+            args, kwargs = arguments_for(runner, batch)
+            call = TensorCall(model, args, {k: v for k, v in kwargs.items() if k not in self.omit})
+            samples = count_samples(batch) or 1
+            self._export(call, samples, path)
+            inputs = ', '.join(self._describe(tensor, samples) for tensor in call.example())
+            runner.logger.info(f'Exported the model to {path} and checked it. Inputs: {inputs}')
+
+    def _export(self, call: TensorCall, samples: int, path: Path) -> None:
+        example = call.example()
+        batched = [self._is_batched(tensor, samples) for tensor in example]
+
+        def with_size(size: int) -> Tensors:
+            rows = torch.arange(size) % samples
+            return tuple(
+                tensor[rows] if resize else tensor.clone()
+                for tensor, resize in zip(example, batched, strict=True)
+            )
+
+        if self.dynamic_batch and not any(batched):
+            raise RuntimeError(
+                "no input has a batch axis. Set collate_fn=dict(type='default_collate') in the "
+                'loader, or dynamic_batch=False.'
+            )
+        size = max(samples, 2)  # torch.export takes a size of 1 for a constant
+        aside = path.with_name(f'part-{path.name}')
+        try:
+            loaded = self._save_and_load(call, with_size(size), batched, str(aside))
+            for each in (size, size + 1) if self.dynamic_batch else (size,):
+                self._check(loaded(*with_size(each)), call(*with_size(each)), each)
+            os.replace(aside, path)
+        finally:
+            aside.unlink(missing_ok=True)
+
+    def _save_and_load(
+        self, call: TensorCall, example: Tensors, batched: list[bool], file: str
+    ) -> Callable[..., Any]:
+        if self.format == 'export':
+            axes = tuple({0: torch.export.Dim.DYNAMIC} if each else None for each in batched)
+            program = torch.export.export(call, example, dynamic_shapes=(axes,), strict=False)
+            torch.export.save(program, file)
+            return torch.export.load(file).module()
+        jit: Any = torch.jit
+        if self.format == 'trace':
+            jit.trace(call, example, strict=False, check_trace=False).save(file)
+            traced: Callable[..., Any] = jit.load(file)
+            return traced
+        jit.script(call.model).save(file)
+        scripted = jit.load(file)
+
+        def run(*tensors: torch.Tensor) -> Any:
+            args, kwargs = call.arguments(tensors)
+            return only_tensors(scripted(*args, **kwargs))
+
+        return run
+
+    def _check(self, actual: Any, expected: Any, size: int) -> None:
+        try:
+            torch.testing.assert_close(actual, expected, rtol=self.tolerance, atol=self.tolerance)
+        except AssertionError as error:
+            detail = ' '.join(str(error).split())
+            raise RuntimeError(
+                f"the saved model's output differs on a batch of {size}. {detail}"
+            ) from error
+
+    def _is_batched(self, tensor: torch.Tensor, samples: int) -> bool:
+        return self.dynamic_batch and tensor.shape[:1] == (samples,)
+
+    def _describe(self, tensor: torch.Tensor, samples: int) -> str:
+        sizes = [str(size) for size in tensor.shape]
+        if self._is_batched(tensor, samples):
+            sizes[0] = 'batch'
+        return f'{str(tensor.dtype).removeprefix("torch.")}[{", ".join(sizes)}]'
