@@ -1,0 +1,96 @@
+"""Ends training once a metric is good enough."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from runner_pkg.distributed import comm
+from runner_pkg.errors import ConfigError, suggest
+from runner_pkg.hooks.base import Hook, RunnerLike
+from runner_pkg.hooks.values import scalars_of, train_values
+from runner_pkg.progress import whole_number
+from runner_pkg.registry import HOOKS
+
+_RULES = {
+    'less': re.compile(r'loss|error|perplexity|\b(mse|mae|rmse|wer)\b', re.IGNORECASE),
+    'greater': re.compile(r'acc|top\d|auc|auroc|precision|recall|f1|iou|dice|map\b', re.IGNORECASE),
+}
+
+
+@HOOKS.register_module()
+class StopByThresholdHook(Hook):
+    """Stops when `monitor` reaches `threshold`, from below with rule='greater', else from above.
+
+    `monitor` is a validation metric, or a training value such as 'train/loss', whose mean is
+    checked every `interval` steps.
+    """
+
+    def __init__(
+        self, *, monitor: str, threshold: float, rule: str | None = None, interval: int = 50
+    ) -> None:
+        if not isinstance(monitor, str) or not monitor:
+            raise ConfigError(f"monitor must be a name such as 'accuracy/top1', not {monitor!r}.")
+        if not isinstance(threshold, int | float) or not math.isfinite(threshold):
+            raise ConfigError(f'threshold must be a finite number, not {threshold!r}.')
+        rule = rule or next((name for name in _RULES if _RULES[name].search(monitor)), None)
+        if rule not in tuple(_RULES):
+            raise ConfigError(
+                f"rule must be 'greater' or 'less', to say which way {monitor!r} improves; "
+                f'it is {rule!r}.'
+            )
+        self.monitor = monitor
+        self.threshold = threshold
+        self.rule = rule
+        self.interval = whole_number('interval', interval)
+        self._on_train = monitor.startswith('train/')
+        self._training = False
+        self._latest: float | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        # The value and not the verdict, so that a run resumed with a harder threshold goes on.
+        return {'monitor': self.monitor, 'latest': self._latest}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._latest = state['latest'] if state['monitor'] == self.monitor else None
+
+    def before_train(self, runner: RunnerLike) -> None:
+        if not self._on_train and runner.val_loop is None:
+            raise ConfigError(
+                f'StopByThresholdHook: monitor={self.monitor!r} needs validation, and the run has '
+                "none. Add val_cfg, or monitor a training value such as 'train/loss'."
+            )
+        self._training = True
+        self._stop_if_reached(runner)
+
+    def after_train_iter(
+        self, runner: RunnerLike, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    ) -> None:
+        if self._on_train and (runner.iter + 1) % self.interval == 0:
+            self._observe(runner, 'train/', train_values(runner, self.interval))
+
+    def after_val_epoch(self, runner: RunnerLike, metrics: Mapping[str, Any] | None = None) -> None:
+        if self._training and not self._on_train:
+            # A validation loss can differ between ranks, and they must stop together.
+            self._observe(runner, 'val/', comm.broadcast(scalars_of(metrics)))
+
+    def after_train(self, runner: RunnerLike) -> None:
+        self._training = False
+
+    def _observe(self, runner: RunnerLike, prefix: str, values: dict[str, float]) -> None:
+        key = self.monitor.removeprefix(prefix)
+        self._latest = values.get(self.monitor, values.get(key))
+        if self._latest is None:
+            with self.never_fatal(runner, f'check {self.monitor!r}'):
+                raise ConfigError(f'the run reports no such value.{suggest(key, values)}')
+        self._stop_if_reached(runner)
+
+    def _stop_if_reached(self, runner: RunnerLike) -> None:
+        value = self._latest
+        if value is None or runner.train_loop.stop_training:
+            return
+        if value >= self.threshold if self.rule == 'greater' else value <= self.threshold:
+            runner.logger.info(
+                f'Stopping: {self.monitor} is {value:.4g}, and the threshold is {self.threshold:g}.'
+            )
+            runner.train_loop.stop_training = True
