@@ -1,5 +1,6 @@
 """Logs a table of chosen values, a row at a time."""
 
+import logging
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -43,7 +44,7 @@ class PrintReportHook(Hook):
         self._row: dict[str, float] = {}
         self._metrics: dict[str, float] = {}
         self._row_iter = 0
-        self._rows_shown = 0
+        self._rows_below_header = 0
         self._earlier_s = 0.0
         self._began: float | None = None
         self._names_checked = False
@@ -69,6 +70,7 @@ class PrintReportHook(Hook):
         self._trigger = Trigger(interval, at_end=True)
         self._row_iter = self._row_iter or runner.iter
         self._began = time.monotonic()
+        runner.logger.addFilter(self._note_line)
 
     def before_train_iter(self, runner: RunnerLike, batch_idx: int, data_batch: Any = None) -> None:
         # A row waits until now, so that the validation which follows its step can join it.
@@ -95,10 +97,18 @@ class PrintReportHook(Hook):
         if self._row:
             self._show(runner)
         self._earlier_s, self._began = self._elapsed_s(), None
+        runner.logger.removeFilter(self._note_line)
 
     def on_exception(self, runner: RunnerLike, exception: BaseException) -> None:
         if self._row:
             self._show(runner)
+        runner.logger.removeFilter(self._note_line)
+
+    def _note_line(self, record: logging.LogRecord) -> bool:
+        """Another log line parts the next row from its header, so the header comes again."""
+        if record.levelno >= logging.INFO:
+            self._rows_below_header = 0
+        return True
 
     def _elapsed_s(self) -> float:
         return self._earlier_s + (0 if self._began is None else time.monotonic() - self._began)
@@ -116,10 +126,11 @@ class PrintReportHook(Hook):
         if comm.rank() != 0:
             return
         values = [_find(entry, known) for entry in self.entries]
-        if self._rows_shown % _ROWS_PER_HEADER == 0:
+        rows = self._rows_below_header % _ROWS_PER_HEADER
+        if rows == 0:
             runner.logger.info(self._line(self.entries))
         runner.logger.info(self._line([_cell(value) for value in values]))
-        self._rows_shown += 1
+        self._rows_below_header = rows + 1
         if complete and not self._names_checked:
             self._names_checked = True
             for entry, value in zip(self.entries, values, strict=True):

@@ -29,6 +29,7 @@ class _Stage:
     total: int | None
     first: int = 0
     done: int = 0
+    epoch: int = 0
     began: float = field(default_factory=time.monotonic)
     shown_at: float = field(default_factory=time.monotonic)
 
@@ -63,6 +64,9 @@ class ProgressBarHook(Hook):
         self._close(runner)
 
     def before_val_epoch(self, runner: RunnerLike) -> None:
+        # The training bar now stands still for a while, so it should be exact.
+        if self._bars is not None and self._train is not None:
+            self._show(runner, self._train)
         self._eval = self._begin(runner, 'val', _length(runner.val_dataloader))
 
     def before_test_epoch(self, runner: RunnerLike) -> None:
@@ -103,7 +107,7 @@ class ProgressBarHook(Hook):
     def _advance(self, runner: RunnerLike, stage: _Stage | None, done: int) -> None:
         if stage is None:
             return
-        before, stage.done = stage.done, done
+        before, stage.done, stage.epoch = stage.done, done, runner.epoch + 1
         waited_s = time.monotonic() - stage.shown_at
         if self._bars is not None:
             due = waited_s >= _REDRAW_S or done == stage.total
@@ -119,8 +123,8 @@ class ProgressBarHook(Hook):
         stage.shown_at = time.monotonic()
         with self.never_fatal(runner, 'draw the bar'):
             title, status = stage.name, self._status(runner, stage)
-            if stage is self._train and (runner.max_epochs or 0) > 1:
-                title = f'epoch {min(runner.epoch + 1, runner.max_epochs)}/{runner.max_epochs}'
+            if stage is self._train and stage.epoch and (runner.max_epochs or 0) > 1:
+                title = f'epoch {stage.epoch}/{runner.max_epochs}'
             if self._bars is not None:
                 self._bars.draw(stage.name, title, stage.done, stage.total, status)
             else:

@@ -8,10 +8,11 @@ from runner_pkg.hooks import PrintReportHook
 
 ENTRIES = ['epoch', 'iter', 'loss', 'train/lr', 'accuracy/top1']
 HOOK = dict(type='PrintReportHook', entries=ENTRIES)
+ROW = r' +\d[-\d.e ]+'
 
 
 def table(run):
-    rows = [line.split() for line in run.lines if re.fullmatch(r' +\d[-\d.e ]+', line)]
+    rows = [line.split() for line in run.lines if re.fullmatch(ROW, line)]
     return [[math.nan if cell == '-' else float(cell) for cell in row] for row in rows]
 
 
@@ -24,8 +25,17 @@ def expected_row(run, epoch, first, last):
 def test_each_epoch_has_a_row_with_its_own_validation(make_run):
     run = make_run(HOOK).train()
     assert table(run) == [expected_row(run, 1, 1, 6), expected_row(run, 2, 7, 12)]
-    assert [line.split() for line in run.lines].count(ENTRIES) == 1
     assert run.warnings == []
+
+
+def test_the_header_comes_again_only_after_other_log_lines(make_run):
+    hooks = dict(checkpoint=None, logger=dict(type='LoggerHook', interval=3))
+    run = make_run(dict(HOOK, by_epoch=False, interval=1), default_hooks=hooks).train()
+    kinds = ''.join(
+        'H' if line.split() == ENTRIES else 'r' if re.fullmatch(ROW, line) else '.'
+        for line in run.lines
+    )
+    assert re.fullmatch(r'(\.+Hr+)+\.*', kinds) and 'rr' in kinds and kinds.count('H') > 1
 
 
 def test_a_loop_over_steps_has_rows_by_step_and_one_at_the_end(make_run):
