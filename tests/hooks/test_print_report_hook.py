@@ -35,7 +35,7 @@ def test_the_header_comes_again_only_after_other_log_lines(make_run):
         'H' if line.split() == ENTRIES else 'r' if re.fullmatch(ROW, line) else '.'
         for line in run.lines
     )
-    assert re.fullmatch(r'(\.+Hr+)+\.*', kinds) and 'rr' in kinds and kinds.count('H') > 1
+    assert re.fullmatch(r'\.*Hr+(\.+Hr+)+\.*', kinds) and 'rr' in kinds
 
 
 def test_a_loop_over_steps_has_rows_by_step_and_one_at_the_end(make_run):
