@@ -44,15 +44,15 @@ class StopByThresholdHook(Hook):
         self.rule = rule
         self.interval = whole_number('interval', interval)
         self._on_train = monitor.startswith('train/')
-        self._training = False
+        self._training = self._stopped = False
         self._latest: float | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        # The value and not the verdict, so that a run resumed with a harder threshold goes on.
-        return {'monitor': self.monitor, 'latest': self._latest}
+        return {'monitor': self.monitor, 'latest': self._latest, 'stopped': self._stopped}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._latest = state['latest'] if state['monitor'] == self.monitor else None
+        self._stopped = state['stopped']
 
     def before_train(self, runner: RunnerLike) -> None:
         if not self._on_train and runner.val_loop is None:
@@ -61,6 +61,8 @@ class StopByThresholdHook(Hook):
                 "none. Add val_cfg, or monitor a training value such as 'train/loss'."
             )
         self._training = True
+        if self._stopped:  # judged anew, so that a run resumed with a harder threshold goes on
+            runner.train_loop.stop_training = self._stopped = False
         self._stop_if_reached(runner)
 
     def after_train_iter(
@@ -93,4 +95,4 @@ class StopByThresholdHook(Hook):
             runner.logger.info(
                 f'Stopping: {self.monitor} is {value:.4g}, and the threshold is {self.threshold:g}.'
             )
-            runner.train_loop.stop_training = True
+            runner.train_loop.stop_training = self._stopped = True

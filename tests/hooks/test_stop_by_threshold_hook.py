@@ -26,6 +26,7 @@ def test_a_training_value_is_judged_by_its_mean_over_the_interval(make_run):
 def test_a_resume_goes_on_only_for_a_harder_threshold(make_run):
     make_run(HOOK, epochs=30, resume=False).train()
     assert make_run(HOOK, epochs=30, resume=True).train().losses == {}
+    assert make_run(dict(HOOK, threshold=101), epochs=30, resume=True).train().losses
 
 
 def test_an_unknown_metric_gives_one_warning_with_the_right_name(make_run):
