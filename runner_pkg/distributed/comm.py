@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 T = TypeVar('T')
+_SLOTS = 64
 _groups: dict[tuple[int, str], tuple[Any, Any]] = {}
 
 
@@ -34,6 +35,10 @@ def side_group(name: str = 'objects') -> Any:
     return _groups[key][1]
 
 
+def forget_groups() -> None:
+    _groups.clear()
+
+
 def gather(value: T) -> list[T]:
     """Every rank's value, on rank 0. Other ranks get an empty list."""
     if world_size() == 1:
@@ -51,11 +56,10 @@ def all_gather(value: T) -> list[T]:
     return cast(list[T], values)
 
 
-def broadcast(value: T) -> T:
-    """Rank 0's value."""
+def broadcast(value: T, source: int = 0) -> T:
     box = [value]
     if world_size() > 1:
-        dist.broadcast_object_list(box, src=0, group=side_group())
+        dist.broadcast_object_list(box, src=source, group=side_group())
     return box[0]
 
 
@@ -75,6 +79,3 @@ def mean_over_ranks(values: dict[str, float]) -> dict[str, float]:
     parts = all_gather(values)
     found = {key: [part[key] for part in parts if key in part] for key in values}
     return {key: sum(each) / len(each) for key, each in found.items()}
-
-
-_SLOTS = 64

@@ -22,7 +22,7 @@ def train_values(runner: RunnerLike, steps: int, *, all_ranks: bool = True) -> d
     """
     values = {}
     for key, history in runner.message_hub.log_scalars.items():
-        if key.startswith('train/'):
+        if key.startswith('train/') and history:
             latest = key.endswith(('lr', 'momentum'))
             values[key[6:]] = float(history.current() if latest else history.mean(steps))
     if all_ranks and runner.world_size > 1:

@@ -1,0 +1,118 @@
+"""From a run's timelines to where its time went, and what to do about it."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from runner_pkg.analysis import rules, trends
+from runner_pkg.analysis.evidence import Evidence
+from runner_pkg.analysis.finding import Finding, worth_listing
+from runner_pkg.analysis.run import Run
+
+FORMAT = 1
+PHASES = (
+    *('startup', 'loader_start', 'data_wait', 'forward', 'backward', 'optimizer'),
+    *('validation', 'checkpoint', 'garbage_collection', 'waiting_for_ranks', 'other'),
+)
+_LABELS = {'startup': 'start-up', 'checkpoint': 'checkpoints', 'other': 'remainder'}
+
+
+def label(phase: str) -> str:
+    return phase[5:] if phase.startswith('hook:') else _LABELS.get(phase, phase.replace('_', ' '))
+
+
+def phases_of(timeline: dict[str, Any], part: str = 'train') -> dict[str, float | None]:
+    """Seconds for each line. None means not measured, or that the line never ran."""
+    seconds = dict(timeline[part])
+    if 'backward' not in timeline['totals'] and 'forward' in seconds:
+        seconds['forward+backward'] = seconds.pop('forward')  # the model calls backward itself
+    return {**dict.fromkeys(PHASES), **seconds}
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """`phases` are rank 0's, on `clock`, less profiled steps. But for start-up they make `train_s`."""
+
+    state: str
+    clock: str
+    steps: int
+    profiled_steps: int
+    profiled_s: float
+    train_s: float
+    first_step_s: float
+    phases: dict[str, float | None]
+    findings: list[Finding]
+    modules: list[dict[str, Any]]
+    trends: list[trends.Trend]
+    ranks: list[dict[str, Any]]
+    not_measured: list[str]
+
+    def to_json(self) -> dict[str, Any]:
+        return {'format': FORMAT, **asdict(self)}
+
+    def lines(self) -> list[str]:
+        if not self.steps or not self.train_s:
+            profiled = ' outside a profiler' if self.profiled_steps else ''
+            return [f'No step has run{profiled}, so there is no diagnosis.']
+        shares = {
+            label(name): seconds / self.train_s
+            for name, seconds in self.phases.items()
+            if seconds and name != 'startup'
+        }
+        largest = sorted(shares.items(), key=lambda item: -item[1])[:6]
+        startup = self.phases['startup']
+        lines = [
+            f'{self.steps:,} steps in {self.train_s:.1f} s ({self.clock} clock)'
+            + (f', after {startup:.1f} s of start-up' if startup else '')
+            + (f', and {self.profiled_steps:,} profiled steps' if self.profiled_steps else '')
+            + ':',
+            '  ' + ', '.join(f'{name} {share:.0%}' for name, share in largest if share >= 0.005),
+        ]
+        for finding in self.findings[:3]:
+            lines += finding.lines()
+        lines += [trend.summary for trend in self.trends]
+        if not self.findings:
+            hot = ', '.join(f'{each["name"]} {each["share"]:.0%}' for each in self.modules[:3])
+            lines.append('No bottleneck found.' + (f' The busiest layers: {hot}.' if hot else ''))
+        if self.not_measured:
+            lines.append(f'Not measured: {"; ".join(self.not_measured)}.')
+        return lines
+
+
+def diagnose(run: Run) -> Diagnosis:
+    first = run.ranks[0]
+    evidence = Evidence(run.ranks)
+    unseen = list(first['unseen'])
+    blind = first['device'] != 'cpu' and first['clock'] == 'host'
+    if blind:
+        unseen.append(f'time on the {first["device"]} device, so there are no findings')
+    if first['facts']['sharded']:
+        unseen.append('communication, which FSDP spreads through forward and backward')
+    if len(run.ranks) < first['world_size']:
+        unseen.append(f'{first["world_size"] - len(run.ranks)} ranks, whose files are elsewhere')
+    findings = (
+        [] if blind or evidence.steps < 3 else [f for rule in rules.ALL for f in rule(evidence)]
+    )
+    train_s = sum(first['train'].values())
+    phases = phases_of(first)
+    phases['startup'] = first['totals'].get('startup')
+    layers = sorted(first['layers'].items(), key=lambda item: -item[1])[:20]
+    # Probed steps run a little slower, so layers share out the time that the model really took.
+    model_s = sum(first['steady'].get(name, 0.0) for name in ('forward', 'backward'))
+    scale = min(first['steps'], model_s / (sum(first['layers'].values()) or 1)) / (train_s or 1)
+    return Diagnosis(
+        state=run.state,
+        clock=first['clock'],
+        steps=first['steps'],
+        profiled_steps=first['profiled_steps'],
+        profiled_s=first['profiled_s'],
+        train_s=train_s,
+        first_step_s=train_s - sum(first['steady'].values()),
+        phases=phases,
+        findings=worth_listing(findings),
+        modules=[
+            {'name': name, 'share': seconds * scale, 'step_s': seconds} for name, seconds in layers
+        ],
+        trends=trends.find(first['series']),
+        ranks=[{'rank': each['rank'], 'phases': phases_of(each)} for each in run.ranks],
+        not_measured=unseen,
+    )

@@ -1,0 +1,175 @@
+"""Loaders and evaluators."""
+
+import warnings
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from mmengine.dataset import DefaultSampler, pseudo_collate, worker_init_fn
+from mmengine.evaluator import Evaluator
+from mmengine.runner.runner import _SlicedDataset
+from mmengine.structures import BaseDataElement
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from runner_pkg.config.signatures import find_class
+from runner_pkg.distributed import comm
+from runner_pkg.errors import ConfigError
+from runner_pkg.registry import (
+    DATA_SAMPLERS,
+    DATASETS,
+    EVALUATOR,
+    FUNCTIONS,
+    METRICS,
+    lookup,
+    resolved,
+)
+
+
+def build_loader(
+    cfg: Any,
+    seed: int | None,
+    *,
+    training: bool = True,
+    plain: bool = False,
+    same_seed: bool = True,
+) -> Any:
+    """`plain` says that the model takes stacked tensors, and has no data preprocessor."""
+    if not isinstance(cfg, Mapping):
+        return cfg
+    options = {key: value for key, value in cfg.items() if key != '_scope_'}
+    if options.get('dataset') is None:
+        raise ConfigError("'dataset' is missing.")
+    dataset = _build_dataset(options.pop('dataset'), options)
+    # These need workers. Dropping them lets `num_workers=0` alone turn workers off.
+    for key in () if options.get('num_workers') else ('persistent_workers', 'prefetch_factor'):
+        options.pop(key, None)
+    if not torch.accelerator.is_available():
+        options.pop('pin_memory', None)
+    quiet = options.pop('disable_subprocess_warning', False)
+    own_init = options.get('worker_init_fn')
+    if own_init or seed is None:
+        options['worker_init_fn'] = _function(own_init)
+    else:
+        count = options.get('num_workers', 0)
+        options['worker_init_fn'] = partial(
+            worker_init_fn,
+            num_workers=count,
+            rank=comm.rank(),
+            seed=seed,
+            disable_subprocess_warning=quiet,
+        )
+    # A config that names a sampler is written for mmengine, whose default leaves fields in lists.
+    default = default_collate if plain else pseudo_collate if 'sampler' in options else collate
+    options['collate_fn'] = _function(options.get('collate_fn')) or default
+    if options.get('batch_size', 1) is None and 'collate_fn' not in cfg:
+        del options['collate_fn']
+    if not isinstance(dataset, IterableDataset):
+        _add_samplers(options, dataset, seed if same_seed else None, training)
+    elif any(options.pop(key, None) for key in ('sampler', 'batch_sampler', 'shuffle')):
+        raise ConfigError('an iterable dataset orders itself, so it takes no sampler or shuffle.')
+    with warnings.catch_warnings():  # the diagnosis says so, if there are too many workers
+        warnings.filterwarnings('ignore', message='This DataLoader will create')
+        return _loader_class(dataset, options)(dataset, **options)
+
+
+def build_dataloader(dataloader: Any, seed: int | None = None, diff_rank_seed: bool = False) -> Any:
+    """`build_loader` under the name and signature that OpenMMLab's code calls."""
+    return build_loader(dataloader, seed, same_seed=not diff_rank_seed)
+
+
+def collate(samples: list[Any]) -> Any:
+    """Stack what can be stacked. Anything else is left in lists, for a data preprocessor."""
+    first = samples[0]
+    if isinstance(first, Mapping):
+        return {key: collate([sample[key] for sample in samples]) for key in first}
+    if type(first) in (tuple, list):
+        return [collate(list(field)) for field in zip(*samples, strict=True)]
+    ragged = len({getattr(sample, 'shape', None) for sample in samples}) > 1
+    try:
+        return samples if ragged or isinstance(first, BaseDataElement) else default_collate(samples)
+    except TypeError:
+        return samples
+
+
+def _build_dataset(dataset: Any, options: dict[str, Any]) -> Any:
+    if isinstance(dataset, Mapping):
+        dataset = DATASETS.build(resolved(DATASETS, dataset))
+        if hasattr(dataset, 'full_init'):
+            dataset.full_init()
+    batches = options.pop('num_batch_per_epoch', None)
+    if batches is None:
+        return dataset
+    size = options.get('batch_size') or (options.get('batch_sampler') or {}).get('batch_size', 1)
+    return _SlicedDataset(dataset, min(len(dataset), batches * size * comm.world_size()))
+
+
+def _add_samplers(options: dict[str, Any], dataset: Any, seed: int | None, training: bool) -> None:
+    if not len(dataset):
+        raise ConfigError('the dataset is empty.')
+    sampler, batch_sampler = options.pop('sampler', None), options.pop('batch_sampler', None)
+    shuffle = options.pop('shuffle', None)
+    if sampler is not None and shuffle is not None:
+        raise ConfigError("give either 'sampler' or 'shuffle', not both.")
+    if sampler is None:
+        sampler = {'type': DefaultSampler, 'shuffle': training if shuffle is None else shuffle}
+    if isinstance(sampler, Mapping):
+        cfg = resolved(DATA_SAMPLERS, sampler)
+        if cfg['type'] is DefaultSampler and not training:
+            cfg['round_up'] = False  # padding would count some samples twice
+        sampler = DATA_SAMPLERS.build(cfg, default_args={'dataset': dataset, 'seed': seed})
+    if isinstance(batch_sampler, Mapping):
+        defaults = {'sampler': sampler, 'batch_size': options.pop('batch_size', 1)}
+        cfg = resolved(DATA_SAMPLERS, batch_sampler)
+        batch_sampler = DATA_SAMPLERS.build(cfg, default_args=defaults)
+    options.update(
+        {'sampler': sampler} if batch_sampler is None else {'batch_sampler': batch_sampler}
+    )
+
+
+def _function(cfg: Any) -> Any:
+    if not isinstance(cfg, Mapping):
+        return cfg
+    arguments = {key: value for key, value in cfg.items() if key not in ('type', '_scope_')}
+    return partial(find_class(FUNCTIONS, cfg), **arguments)
+
+
+def _loader_class(dataset: Any, options: dict[str, Any]) -> Any:
+    """Only torchdata's loader can collect the state of an iterable dataset from workers."""
+    stateful = isinstance(dataset, IterableDataset) and hasattr(dataset, 'state_dict')
+    if not (stateful and options.get('num_workers')):
+        return DataLoader
+    try:
+        from torchdata.stateful_dataloader import StatefulDataLoader
+    except ImportError:
+        raise ConfigError(
+            'an iterable dataset with state_dict() needs torchdata to resume from workers: '
+            'pip install torchdata, or set num_workers=0.'
+        ) from None
+    return StatefulDataLoader
+
+
+def build_evaluator(cfg: Any) -> Any:
+    if isinstance(cfg, Evaluator):
+        return cfg
+    if isinstance(cfg, Mapping) and 'metrics' in cfg and not _is_torchmetric(cfg):
+        kind = lookup(EVALUATOR, cfg.get('type', Evaluator), cfg.get('_scope_'))
+        if isinstance(kind, type) and issubclass(kind, Evaluator):
+            metrics = _metrics(cfg['metrics']) if kind is Evaluator else cfg['metrics']
+            return EVALUATOR.build({**cfg, 'type': kind, 'metrics': metrics})
+    return Evaluator(_metrics(cfg))
+
+
+def _is_torchmetric(metric: Any) -> bool:
+    return any(kind.__module__.startswith('torchmetrics.') for kind in type(metric).__mro__)
+
+
+def _metrics(cfg: Any) -> list[Any]:
+    metrics = []
+    for metric in cfg if isinstance(cfg, list | tuple) else [] if cfg is None else [cfg]:
+        if isinstance(metric, dict):
+            metric = METRICS.build(resolved(METRICS, metric))
+        if _is_torchmetric(metric):
+            metric = METRICS.build({'type': 'runner_pkg.TorchMetric', 'metric': metric})
+        metrics.append(metric)
+    return metrics

@@ -1,0 +1,81 @@
+"""The model and the loss, on their device."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from types import MethodType
+from typing import Any
+
+import torch
+from mmengine.model import is_model_wrapper, revert_sync_batchnorm
+from mmengine.model.efficient_conv_bn_eval import turn_on_efficient_conv_bn_eval
+from mmengine.runner.activation_checkpointing import turn_on_activation_checkpointing
+from torch import nn
+
+from runner_pkg.config.signatures import find_class
+from runner_pkg.errors import ConfigError, suggest
+from runner_pkg.registry import MODELS, resolved
+
+
+def build_module(cfg: Any) -> Any:
+    """From our registries, or by its name in torch.nn. An object stands for itself."""
+    if not isinstance(cfg, Mapping):
+        return cfg
+    return MODELS.build({**resolved(MODELS, cfg), 'type': find_class(MODELS, cfg, nn)})
+
+
+def build_model(settings: Mapping[str, Any], device: torch.device, *, alone: bool) -> Any:
+    cfg = settings['model']
+    if isinstance(cfg, Mapping) and settings.get('data_preprocessor') is not None:
+        cfg = {'data_preprocessor': settings['data_preprocessor'], **cfg}
+    model = build_module(cfg)
+    if not isinstance(model, nn.Module):
+        raise ConfigError(
+            f'must be a dict(type=...) or an nn.Module, not a {type(model).__name__}.'
+        )
+    if is_model_wrapper(model):
+        return model
+    model = model.to(device)
+    # SyncBatchNorm needs several accelerators.
+    if (alone or device.type == 'cpu') and any(
+        'SyncBatchNorm' in type(m).__name__ for m in model.modules()
+    ):
+        model = revert_sync_batchnorm(model)
+    if settings.get('channels_last'):
+        for parameter in model.parameters():
+            if parameter.ndim == 4:
+                parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+    return model
+
+
+def apply_memory_options(model: nn.Module, settings: Mapping[str, Any]) -> None:
+    if settings.get('activation_checkpointing'):
+        turn_on_activation_checkpointing(model, settings['activation_checkpointing'])
+    if settings.get('efficient_conv_bn_eval'):
+        turn_on_efficient_conv_bn_eval(model, settings['efficient_conv_bn_eval'])
+
+
+def _stay_in_eval(module: nn.Module, mode: bool = True) -> nn.Module:
+    return type(module).train(module, False)
+
+
+def freeze(model: nn.Module, patterns: Any) -> None:
+    """Each pattern is the path of a layer or of a parameter, and may hold `*`."""
+    modules, parameters = (
+        dict(model.named_modules()),
+        dict(model.named_parameters(remove_duplicate=False)),
+    )
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        layers = [module for name, module in modules.items() if name and fnmatchcase(name, pattern)]
+        single = [each for name, each in parameters.items() if fnmatchcase(name, pattern)]
+        if not layers and not single:
+            names = filter(None, [*modules, *parameters])
+            raise ConfigError(f"the model has no layer '{pattern}'.{suggest(pattern, names)}")
+        for each in (*layers, *single):
+            each.requires_grad_(False)
+        for module in (inner for layer in layers for inner in layer.modules()):
+            if getattr(module, 'track_running_stats', False):
+                # Through __dict__ and a plain function, so that a copy of the model keeps it.
+                vars(module)['train'] = MethodType(_stay_in_eval, module)
+                module.eval()
+    if not any(parameter.requires_grad for parameter in parameters.values()):
+        raise ConfigError('it freezes every parameter, which leaves nothing to train.')

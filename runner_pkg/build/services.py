@@ -1,0 +1,125 @@
+"""The logger, the message hub, the log processor and the visualizer."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from mmengine.logging import MessageHub, MMLogger
+from mmengine.logging.logger import FilterDuplicateWarning
+from mmengine.registry import DefaultScope
+from mmengine.runner import LogProcessor
+from mmengine.visualization import Visualizer
+
+from runner_pkg import compat
+from runner_pkg.distributed import comm
+from runner_pkg.metrics import RunHub
+from runner_pkg.registry import LOG_PROCESSORS, VISUALIZERS, resolved
+
+# Warnings that mmengine gives about configs which are correct.
+_NOISE = (
+    'The prefix is not set',
+    'will be deprecated',
+    'has no metainfo',
+    'Failed to search registry',
+    '`init_weights` of',
+    'init_weights of',
+)
+
+
+class _Format(logging.Formatter):
+    """Formats the time once a second: a log line is most of what a small step costs us."""
+
+    def __init__(self, pattern: str) -> None:
+        super().__init__()
+        self._pattern, self._second, self._stamp = pattern, 0, ''
+
+    def format(self, record: logging.LogRecord) -> str:
+        if int(record.created) != self._second:
+            self._second = int(record.created)
+            self._stamp = time.strftime(self._pattern, time.localtime(self._second))
+        level = '' if record.levelno == logging.INFO else f'{record.levelname}: '
+        text = f'{self._stamp} {level}{record.getMessage()}'
+        return f'{text}\n{self.formatException(record.exc_info)}' if record.exc_info else text
+
+
+class RunLogger(MMLogger):  # type: ignore[misc]
+    """Rank 0 writes the log. Another rank shows its errors, and keeps them in a file of its own."""
+
+    def __init__(self, name: str, log_file: str, log_level: str | int) -> None:
+        super().__init__(name)
+        self.quiet = False
+        rank = comm.rank()
+        if rank:
+            log_file = os.path.join(os.path.dirname(log_file), f'errors_rank{rank}.log')
+        self._log_file = log_file
+        self.console = logging.StreamHandler(sys.stdout)
+        self.console.setFormatter(_Format('%H:%M:%S'))
+        self.file = logging.FileHandler(log_file, 'a', 'utf-8', bool(rank), 'backslashreplace')
+        self.file.setFormatter(_Format('%Y-%m-%d %H:%M:%S'))
+        self.handlers = [self.console, self.file]
+        for handler in self.handlers:
+            handler.setLevel(logging.ERROR if rank else log_level)
+        self._once = FilterDuplicateWarning()
+
+    def findCaller(self, *args: Any, **kwargs: Any) -> tuple[str, int, str, None]:
+        return '', 0, '', None
+
+    def callHandlers(self, record: logging.LogRecord) -> None:
+        level = record.levelno
+        hidden = self.quiet and level < logging.WARNING or hasattr(record, 'file_only')
+        if level == logging.WARNING:
+            if not self._once.filter(record):
+                return
+            hidden = any(noise in str(record.msg) for noise in _NOISE)
+        for handler in self.handlers:
+            if level >= handler.level and not (hidden and handler is self.console):
+                handler.handle(record)
+
+    @contextmanager
+    def file_only(self) -> Iterator[None]:
+        """Keep what libraries say while they build things off the console."""
+        before, self.quiet = self.quiet, True
+        try:
+            yield
+        finally:
+            self.quiet = before
+
+
+def make_current(*services: Any) -> None:
+    """Models and hooks find these through `get_current_instance()`."""
+    for service in services:
+        kinds = (MMLogger, MessageHub, DefaultScope)
+        compat.make_current(service, next(kind for kind in kinds if isinstance(service, kind)))
+
+
+def build_hub(name: str, log_processor: Any) -> RunHub:
+    hub = RunHub(name)
+    windows = [each.get('window_size') for each in log_processor.custom_cfg]
+    hub.kept = max(hub.kept, log_processor.window_size, *(w for w in windows if isinstance(w, int)))
+    return hub
+
+
+def build_log_processor(cfg: Any, by_epoch: bool) -> Any:
+    if cfg is not None and not isinstance(cfg, Mapping):
+        return cfg
+    cfg = {'type': LogProcessor, 'by_epoch': by_epoch, **(cfg or {})}
+    return LOG_PROCESSORS.build(resolved(LOG_PROCESSORS, cfg))
+
+
+def build_visualizer(cfg: Any, name: str, log_dir: str) -> Any:
+    if cfg is not None and not isinstance(cfg, Mapping):
+        return cfg
+    cfg = resolved(
+        VISUALIZERS,
+        {'type': Visualizer, **(cfg or {'vis_backends': [{'type': 'LocalVisBackend'}]})},
+    )
+    kind = cfg['type']
+    name = cfg.setdefault('name', name)
+    # Under a name that an earlier run has used, mmengine would hand back that run's visualizer.
+    for owner in (kind, Visualizer):
+        getattr(owner, '_instance_dict', {}).pop(name, None)
+    return VISUALIZERS.build({'save_dir': log_dir, **cfg})

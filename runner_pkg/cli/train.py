@@ -1,0 +1,61 @@
+"""`runner-pkg train`"""
+
+import argparse
+from typing import Any
+
+from runner_pkg.cli import options
+from runner_pkg.errors import ConfigError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_config(parser)
+    options.add_run_options(parser)
+    parser.add_argument('--amp', action='store_true', help='train in mixed precision')
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument(
+        '--resume',
+        nargs='?',
+        const='auto',
+        metavar='PATH',
+        help='go on from PATH, or from the newest good checkpoint in the work_dir',
+    )
+    mode.add_argument(
+        '--profile',
+        action='store_true',
+        help='profile a few steady steps, print a summary and stop',
+    )
+    mode.add_argument(
+        '--smoke',
+        action='store_true',
+        help='rehearse a few steps, a validation, a save and a resume',
+    )
+
+
+def use_amp(cfg: Any) -> None:
+    wrapper = cfg.get('optim_wrapper')
+    kind = wrapper.get('type', 'OptimWrapper') if isinstance(wrapper, dict) else None
+    name = str(getattr(kind, '__name__', kind)).rpartition('.')[2]
+    if name not in ('OptimWrapper', 'AmpOptimWrapper'):
+        raise ConfigError(
+            f'{cfg.filename}: --amp needs optim_wrapper to be an OptimWrapper, not {name}.'
+        )
+    wrapper['type'] = 'AmpOptimWrapper'
+
+
+def run(args: argparse.Namespace) -> int:
+    cfg = options.configured(args)
+    if args.amp:
+        use_amp(cfg)
+    if args.resume:
+        cfg.resume = args.resume
+    if args.smoke:
+        from runner_pkg.trials.smoke import smoke
+
+        smoke(cfg)
+    elif args.profile:
+        from runner_pkg.trials.quick_profile import quick_profile
+
+        quick_profile(cfg)
+    else:
+        options.build_runner(cfg).train()
+    return 0

@@ -1,0 +1,247 @@
+"""Finding a config's mistakes before anything is built."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from importlib import import_module
+from numbers import Real
+from typing import Any
+
+import torch
+from mmengine.registry import DefaultScope, Registry
+from mmengine.runner import LogProcessor, Priority, get_priority
+from torch.utils.data import DataLoader
+
+from runner_pkg import registry
+from runner_pkg.build import hooks, loops
+from runner_pkg.config.keys import KEYS, RETIRED, SECTIONS, seconds
+from runner_pkg.config.signatures import check_arguments, find_class, located, mistake
+from runner_pkg.distributed.launch import LAUNCHERS
+from runner_pkg.errors import ConfigError, nearest, suggest
+from runner_pkg.progress import whole_number
+
+_LOADER_EXTRAS = ('num_batch_per_epoch', 'disable_subprocess_warning', 'dataset')
+_KIND_NAMES = {Mapping: 'a dict', list: 'a list', bool: 'True or False', str: 'text'}
+
+
+def scope_of(settings: Mapping[str, Any]) -> str:
+    """Our registries are children of mmengine's, so our scope finds all that its does."""
+    scope = settings.get('default_scope')
+    return registry.SCOPE if scope in (None, 'mmengine') else str(scope)
+
+
+def check_config(settings: Mapping[str, Any], source: str = '') -> list[str]:
+    """Raise ConfigError at the first mistake. Returns warnings about what is only suspect."""
+    check = _Check(settings, source)
+    check.top_level()
+    scope = scope_of(settings)
+    try:
+        import_module(f'{scope}.registry')
+    except ImportError as error:
+        message = f"cannot import '{scope}': {type(error).__name__}: {error}"
+        raise mistake(source, 'default_scope', message) from None
+    with DefaultScope.overwrite_default_scope(scope):
+        check.hooks()
+        check.loops()
+        check.optimizer()
+        check.parts()
+    return check.warnings
+
+
+def _each(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """The config dicts in a value that may be one dict, a list of them, or an object."""
+    if isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from _each(item, f'{path}[{index}]')
+    elif isinstance(value, Mapping):
+        yield path, value
+
+
+class _Check:
+    def __init__(self, settings: Mapping[str, Any], source: str) -> None:
+        self.settings, self.source = settings, source
+        self.warnings: list[str] = []
+
+    def at(self, path: str) -> AbstractContextManager[None]:
+        return located(self.source, path)
+
+    def warn(self, path: str, message: str) -> None:
+        self.warnings.append(str(mistake(self.source, path, message)))
+
+    def typed(
+        self, kind: Registry, value: Any, path: str, *supplied: str, fallback: Any = None
+    ) -> None:
+        for place, cfg in _each(value, path):
+            with self.at(place):
+                check_arguments(find_class(kind, cfg, fallback), cfg, supplied)
+
+    def top_level(self) -> None:
+        settings = self.settings
+        for key, value in settings.items():
+            with self.at(key):
+                self._top_level_key(key, value)
+        for path, allowed in SECTIONS.items():
+            section: Any = settings
+            for part in path.split('.'):
+                section = section.get(part) if isinstance(section, Mapping) else None
+            for key in section if isinstance(section, Mapping) else ():
+                if key not in allowed:
+                    raise mistake(self.source, path, f"there is no '{key}'.{suggest(key, allowed)}")
+        if (settings.get('auto_scale_lr') or {}).get('enable'):
+            with self.at('auto_scale_lr'):
+                whole_number('base_batch_size', settings['auto_scale_lr'].get('base_batch_size'))
+        if settings.get('fsdp') and settings.get('model_wrapper_cfg'):
+            raise mistake(self.source, 'fsdp', 'set either this or model_wrapper_cfg, not both.')
+
+    def _top_level_key(self, key: str, value: Any) -> None:
+        if value is None:
+            return
+        if key in RETIRED and value:
+            raise ConfigError(f'nothing reads this key of mmcv 1.x. Use {RETIRED[key]}.')
+        if key not in KEYS:
+            unset = [each for each in KEYS if each not in self.settings]
+            match = nearest(key, unset, cutoff=0.88)
+            if match and isinstance(value, (*KEYS[match], Mapping)):
+                self.warn('', f"nothing reads '{key}'. Did you mean '{match}'?")
+        elif not isinstance(value, KEYS[key]):
+            wanted = ' or '.join(_KIND_NAMES[kind] for kind in KEYS[key] if kind in _KIND_NAMES)
+            example = f' Write {key}=[dict(type=...)].' if key == 'custom_hooks' else ''
+            got = 'dict' if isinstance(value, Mapping) else type(value).__name__
+            raise ConfigError(f'must be {wanted}, not a {got}.{example}')
+        elif key == 'max_time' or (key == 'watchdog' and not isinstance(value, bool)):
+            seconds(key, value)
+        elif key == 'launcher' and value not in LAUNCHERS:
+            raise ConfigError(f"there is no launcher '{value}'.{suggest(value, LAUNCHERS)}")
+        elif key == 'log_level' and not isinstance(value, int):
+            if not isinstance(logging.getLevelName(value), int):
+                raise ConfigError(f"'{value}' is none of DEBUG, INFO, WARNING and ERROR.")
+
+    def hooks(self) -> None:
+        by_epoch = self._by_epoch()
+        with self.at('default_hooks'):
+            configured = hooks.configured(self.settings, by_epoch)
+        for path, cfg in configured:
+            if not isinstance(cfg, Mapping):
+                if not hasattr(cfg, 'priority'):
+                    raise mistake(self.source, path, f'{cfg!r:.40} is no dict(type=...) or Hook.')
+                continue
+            with self.at(path):
+                hook = find_class(registry.HOOKS, cfg)
+                check_arguments(hook, cfg, ['priority'])
+                _check_priority(cfg.get('priority', 'NORMAL'))
+            if hook.__name__ == 'CheckpointHook' and not by_epoch and cfg.get('by_epoch', True):
+                self.warn(
+                    path,
+                    'its interval counts epochs, but the run counts iterations, so it saves only '
+                    'at the end. Set by_epoch=False.',
+                )
+
+    def _by_epoch(self) -> bool:
+        with self.at('train_cfg'):
+            return loops.counts_epochs(self.settings.get('train_cfg'))
+
+    def loops(self) -> None:
+        for phase in ('train', 'val', 'test'):
+            cfg = self.settings.get(f'{phase}_cfg')
+            if isinstance(cfg, Mapping):
+                with self.at(f'{phase}_cfg'):
+                    loop, arguments = loops.resolve(phase, cfg)
+                    check_arguments(loop, arguments, ['runner', 'dataloader', 'evaluator'])
+            self._loader(f'{phase}_dataloader')
+            evaluator, path = self.settings.get(f'{phase}_evaluator'), f'{phase}_evaluator'
+            if (
+                isinstance(evaluator, Mapping)
+                and 'metrics' in evaluator
+                and (
+                    'type' not in evaluator
+                    or registry.lookup(registry.EVALUATOR, evaluator['type'])
+                )
+            ):
+                continue
+            self.typed(registry.METRICS, evaluator, path)
+
+    def _loader(self, path: str) -> None:
+        cfg = self.settings.get(path)
+        if not isinstance(cfg, Mapping):
+            return
+        with self.at(path):
+            check_arguments(DataLoader, cfg, _LOADER_EXTRAS)
+            for key, least in (('batch_size', 1), ('num_workers', 0)):
+                if cfg.get(key) is not None:
+                    whole_number(key, cfg[key], least)
+        if isinstance(cfg.get('dataset'), Mapping):
+            self.typed(registry.DATASETS, cfg['dataset'], f'{path}.dataset')
+        for key, supplied in (
+            ('sampler', ('dataset', 'seed')),
+            ('batch_sampler', ('sampler', 'batch_size')),
+        ):
+            if isinstance(cfg.get(key), Mapping):
+                self.typed(registry.DATA_SAMPLERS, cfg[key], f'{path}.{key}', *supplied)
+
+    def optimizer(self) -> None:
+        cfg = self.settings.get('optim_wrapper')
+        if isinstance(cfg, Mapping) and ('optimizer' in cfg or 'type' in cfg):
+            wrapper = {'type': 'OptimWrapper', **cfg}
+            extras = ('constructor', 'paramwise_cfg', 'optimizer')
+            self.typed(registry.OPTIM_WRAPPERS, wrapper, 'optim_wrapper', *extras)
+            optimizer = cfg.get('optimizer')
+            self.typed(registry.OPTIMIZERS, optimizer, 'optim_wrapper.optimizer', 'params')
+            rate = optimizer.get('lr') if isinstance(optimizer, Mapping) else None
+            if rate is not None and not isinstance(rate, Real | torch.Tensor):
+                raise mistake(self.source, 'optim_wrapper.optimizer.lr', f'{rate!r} is no number.')
+        found = self.settings.get('param_scheduler')
+        named = isinstance(found, Mapping) and 'type' not in found
+        groups = {f'.{k}': v for k, v in found.items()} if named and found else {'': found}
+        for suffix, group in groups.items():
+            for path, each in _each(group, f'param_scheduler{suffix}'):
+                self._scheduler(path, each)
+
+    def _scheduler(self, path: str, cfg: Mapping[str, Any]) -> None:
+        with self.at(path):
+            scheduler = find_class(registry.PARAM_SCHEDULERS, cfg)
+            # The LR and momentum classes hand their arguments on to one with a full signature.
+            spelled_out = next(
+                (
+                    c
+                    for c in getattr(scheduler, '__mro__', ())
+                    if c.__name__.endswith('ParamScheduler')
+                ),
+                scheduler,
+            )
+            target = spelled_out if scheduler.__module__.startswith('mmengine.') else scheduler
+            supplied = ['optimizer', 'param_name', 'convert_to_iter_based', 'epoch_length']
+            check_arguments(target, cfg, [*supplied, 'use_betas'])
+        if (
+            not self._by_epoch()
+            and cfg.get('by_epoch', True)
+            and not cfg.get('convert_to_iter_based')
+        ):
+            self.warn(
+                path,
+                'it steps once an epoch, but the run counts iterations, so it never moves. '
+                'Set by_epoch=False.',
+            )
+
+    def parts(self) -> None:
+        get = self.settings.get
+        if isinstance(get('model'), Mapping):
+            supplied = ['data_preprocessor'] if get('data_preprocessor') else []
+            self.typed(registry.MODELS, get('model'), 'model', *supplied, fallback=torch.nn)
+        self.typed(registry.MODELS, get('loss'), 'loss', fallback=torch.nn)
+        for path, cfg in _each(get('log_processor'), 'log_processor'):
+            self.typed(registry.LOG_PROCESSORS, {'type': LogProcessor, **cfg}, path)
+        for path, cfg in _each(get('visualizer'), 'visualizer'):
+            self.typed(registry.VISUALIZERS, {'type': 'Visualizer', **cfg}, path, 'name')
+        for path, cfg in _each(get('model_wrapper_cfg'), 'model_wrapper_cfg'):
+            wrapper = {'type': 'MMDistributedDataParallel', **cfg}
+            self.typed(registry.MODEL_WRAPPERS, wrapper, path, 'module')
+
+
+def _check_priority(priority: Any) -> None:
+    try:
+        get_priority(priority)
+    except (KeyError, ValueError, TypeError):
+        hint = suggest(str(priority), Priority.__members__)
+        raise ConfigError(
+            f'priority {priority!r} is no name or number from 0 to 100.{hint}'
+        ) from None

@@ -1,0 +1,48 @@
+"""What differs between two configs, given as text. The text is parsed and never run."""
+
+import ast
+
+from runner_pkg.redact import MASK, is_secret, redact_text
+
+_EXPECTED = ('resume', 'work_dir', 'load_from', 'launcher', 'trust_checkpoint')
+
+
+def flatten(text: str) -> dict[str, str]:
+    """Each setting's dotted path, and its value as source text."""
+    try:
+        statements = ast.parse(text).body
+    except (SyntaxError, ValueError, RecursionError):
+        return {}
+    flat: dict[str, str] = {}
+    for statement in statements:
+        if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name):
+            _walk(statement.targets[0].id, statement.value, flat)
+    return flat
+
+
+def _walk(path: str, node: ast.expr, flat: dict[str, str]) -> None:
+    children: list[tuple[object, ast.expr]] = []
+    if isinstance(node, ast.Call) and getattr(node.func, 'id', '') == 'dict':
+        children = [(keyword.arg, keyword.value) for keyword in node.keywords]
+    elif isinstance(node, ast.List | ast.Tuple) and any(isinstance(e, ast.Call) for e in node.elts):
+        children = list(enumerate(node.elts))
+    for key, child in children:
+        _walk(f'{path}.{key}', child, flat)
+    if not children:
+        flat[path] = MASK if is_secret(path) else redact_text(ast.unparse(node))
+
+
+def changes(old_text: str, new_text: str) -> list[tuple[str, str | None, str | None]]:
+    """(path, old, new) for each difference, less the keys that say only where and how to start."""
+    old, new = flatten(old_text), flatten(new_text)
+    return [
+        (path, old.get(path), new.get(path))
+        for path in {**old, **new}
+        if old.get(path) != new.get(path) and path not in _EXPECTED
+    ]
+
+
+def describe_changes(old_text: str, new_text: str, most: int = 12) -> list[str]:
+    found = changes(old_text, new_text) if old_text else []
+    lines = [f'{path}: {old or "unset":.80} -> {new or "unset":.80}' for path, old, new in found]
+    return lines[:most] + [f'and {len(lines) - most} more'] * (len(lines) > most)

@@ -1,0 +1,65 @@
+"""The top-level keys that a run acts on, and the types that their values can have."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from runner_pkg.errors import ConfigError
+
+_ANY, _DICT, _FLAG, _PATH = (object,), (Mapping,), (bool,), (str, os.PathLike)
+KEYS: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(('model', 'loss', 'data_preprocessor', 'optim_wrapper'), _ANY),
+    **dict.fromkeys(('train_dataloader', 'val_dataloader', 'test_dataloader'), _ANY),
+    **dict.fromkeys(('train_cfg', 'val_cfg', 'test_cfg', 'param_scheduler'), _ANY),
+    **dict.fromkeys(('val_evaluator', 'test_evaluator', 'visualizer', 'log_processor'), _ANY),
+    **dict.fromkeys(('device', 'runner_type', 'log_level'), _ANY),
+    **dict.fromkeys(('default_hooks', 'env_cfg', 'randomness', 'auto_scale_lr'), _DICT),
+    **dict.fromkeys(('custom_imports', 'model_wrapper_cfg'), _DICT),
+    **dict.fromkeys(('find_unused_parameters', 'check_finite', 'trust_checkpoint'), _FLAG),
+    **dict.fromkeys(('channels_last', 'probes'), _FLAG),
+    **dict.fromkeys(('work_dir', 'load_from'), _PATH),
+    **dict.fromkeys(('launcher', 'default_scope', 'experiment_name'), (str,)),
+    **dict.fromkeys(('compile', 'fsdp'), (bool, Mapping)),
+    **dict.fromkeys(('max_time', 'watchdog'), (str, int, float)),
+    **dict.fromkeys(
+        ('activation_checkpointing', 'efficient_conv_bn_eval', 'freeze'), (list, tuple, str)
+    ),
+    'custom_hooks': (list, tuple),
+    'resume': (bool, *_PATH),
+    'sync_bn': (bool, str),
+}
+SECTIONS = {
+    'env_cfg': (
+        *('cudnn_benchmark', 'mp_cfg', 'dist_cfg', 'resource_limit'),
+        *('num_threads', 'gc_freeze', 'gc_threshold'),
+    ),
+    'env_cfg.mp_cfg': ('mp_start_method', 'opencv_num_threads'),
+    'randomness': ('seed', 'diff_rank_seed', 'deterministic'),
+    'auto_scale_lr': ('enable', 'base_batch_size'),
+    'custom_imports': ('imports', 'allow_failed_imports'),
+    'fsdp': ('layers', 'reshard_after_forward'),
+}
+# Keys of mmcv 1.x, which mmengine passes over in silence, and what replaces each.
+RETIRED = {
+    'resume_from': "resume='path/to/checkpoint.pth'",
+    'auto_resume': 'resume=True',
+}
+_UNITS = {'d': 86400, 'h': 3600, 'm': 60, 's': 1}
+
+
+def seconds(name: str, value: Any) -> float:
+    """A duration given in seconds, as '3h50m', or as '03:50:00'."""
+    text = str(value).lower().replace(' ', '')
+    total = 0.0
+    if re.fullmatch(r'(\d+(\.\d+)?[dhms])+', text):
+        total = sum(float(n) * _UNITS[unit] for n, unit in re.findall(r'([\d.]+)(\w)', text))
+    elif re.fullmatch(r'\d+:\d\d:\d\d', text):
+        total = sum(int(n) * size for n, size in zip(text.split(':'), (3600, 60, 1), strict=True))
+    elif re.fullmatch(r'\d+(\.\d+)?', text):
+        total = float(text)
+    if total <= 0:
+        raise ConfigError(
+            f"{name}: {value!r} is no duration. Write it as '3h50m', '90s' or seconds."
+        )
+    return total

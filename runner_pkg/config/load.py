@@ -1,0 +1,162 @@
+"""Reading a Python, JSON or YAML config as users save it, with errors that name the place."""
+
+import ast
+import builtins
+import codecs
+import io
+import json
+import os
+import re
+import sys
+import tokenize
+import traceback
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import yaml
+from mmengine.config import Config
+
+from runner_pkg import compat
+from runner_pkg.config.overrides import Overrides
+from runner_pkg.config.text import RunConfig, copy_tree
+from runner_pkg.errors import ConfigError, nearest
+from runner_pkg.redact import redact_text
+
+SUFFIXES = ('.py', '.json', '.yaml', '.yml')
+MAX_BYTES = 16 << 20
+
+
+class _Yaml(yaml.SafeLoader):
+    """Reads `1e-3` as a number, which YAML 1.1 does not, and the tuples that mmengine writes."""
+
+
+_Yaml.add_implicit_resolver(
+    'tag:yaml.org,2002:float', re.compile(r'^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$'), '-+.0123456789'
+)
+_Yaml.add_constructor(
+    'tag:yaml.org,2002:python/tuple', lambda loader, node: tuple(loader.construct_sequence(node))
+)
+
+
+def _decode(path: str) -> str:
+    if os.path.getsize(path) > MAX_BYTES:
+        raise ConfigError(f'{path}: a config can be at most {MAX_BYTES >> 20} MB.')
+    data = Path(path).read_bytes()
+    if data[:2] == b'\x1f\x8b':
+        raise ConfigError(f'{path}: the file is gzipped. Unpack it first.')
+    encoding = 'utf-16' if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else 'utf-8-sig'
+    try:
+        if encoding != 'utf-16' and path.endswith('.py'):
+            encoding = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
+        text = data.decode(encoding)
+    except (UnicodeDecodeError, SyntaxError):
+        raise ConfigError(f'{path}: the file is not UTF-8 text. Save it as UTF-8.') from None
+    return re.sub(r'\r\n?', '\n', text)
+
+
+class _Files:
+    """mmengine reads each file, then works on a temporary copy; this knows whose copy it is."""
+
+    def __init__(self, overrides: Overrides) -> None:
+        self._overrides = overrides
+        self.current = ''
+        self._copies: set[str] = set()
+
+    def open(self, path: str, mode: str = 'r', **kwargs: Any) -> Any:
+        if mode != 'r' or path in self._copies:
+            self._copies.add(path)
+            return builtins.open(path, mode, **kwargs)
+        self.current = path
+        text = _decode(path)
+        if path.endswith('.py'):
+            text = self._overrides.into_python(text, ast.parse(text, path))
+        elif '{{' not in text:
+            self._parse(text, path)
+        return io.StringIO(text)
+
+    def load(self, path: str) -> Any:
+        return self._parse(Path(path).read_text('utf-8'), path)
+
+    def _parse(self, text: str, path: str) -> Any:
+        content = json.loads(text) if path.endswith('.json') else yaml.load(text, _Yaml)
+        if not isinstance(content, dict):
+            raise ConfigError(f'{self.current}: the top level must map keys to values.')
+        return content
+
+
+def _locate(path: Path) -> Path:
+    if not path.is_file():
+        siblings = [each.name for each in path.parent.glob('*') if each.suffix in SUFFIXES]
+        match = nearest(path.name, siblings)
+        hint = f" Did you mean '{path.with_name(match)}'?" if match else ''
+        raise ConfigError(f'{path}: no such config file.{hint}')
+    if path.suffix not in SUFFIXES:
+        raise ConfigError(
+            f"{path}: a config's name must end in {', '.join(SUFFIXES)}, in lower case."
+        )
+    return path
+
+
+def _explain(error: Exception, path: str, current: str) -> ConfigError:
+    """Whatever fails while a config is read is that config's mistake."""
+    if isinstance(error, SyntaxError):
+        return ConfigError(f'{error.filename}, line {error.lineno}: syntax error: {error.msg}.')
+    if isinstance(error, json.JSONDecodeError):
+        return ConfigError(f'{current}, line {error.lineno}: syntax error: {error.msg}.')
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        line = error.problem_mark.line + 1
+        return ConfigError(f'{current}, line {line}: syntax error: {error.problem}.')
+    if isinstance(error, RecursionError):
+        return ConfigError(f'{path}: it is nested too deeply, or its _base_ files form a loop.')
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name == '<module>']
+    place = f'{frames[0].filename}, line {frames[0].lineno}' if frames else path
+    if isinstance(error, FileNotFoundError) and not frames:
+        place += ': _base_'
+    return ConfigError(redact_text(f'{place}: {type(error).__name__}: {error}'))
+
+
+def _is_lazy(text: str) -> bool:
+    """Whether it is in mmengine's pure-Python style. Other configs run their imports at once."""
+    return bool(re.search(r'^\s*(with\s+read_base\s*\(|from\s+\.)', text, re.MULTILINE))
+
+
+def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> RunConfig:
+    """Load a config, apply `key=value` overrides, and import its `custom_imports`."""
+    name = str(_locate(Path(path).expanduser()))
+    for folder in (os.getcwd(), os.path.dirname(os.path.abspath(name))):
+        if folder not in sys.path:
+            sys.path.append(folder)
+    changes = Overrides(overrides, name)
+    reader = _Files(changes)
+    try:
+        lazy = name.endswith('.py') and _is_lazy(_decode(name))
+        with compat.config_reading(reader.open, reader.load):
+            loaded = Config.fromfile(name, import_custom_modules=False, lazy_import=lazy)
+        settings = copy_tree(loaded)
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise _explain(error, name, reader.current) from None
+    changes.apply(settings)
+    import_custom_modules(settings, name)
+    return RunConfig(settings, cfg_text=loaded.text, filename=name)
+
+
+def import_custom_modules(settings: Mapping[str, Any], source: str) -> None:
+    cfg = settings.get('custom_imports') or {'imports': []}
+    if not isinstance(cfg, Mapping) or 'imports' not in cfg:
+        raise ConfigError(f"{source}: custom_imports: write it as dict(imports=['my_module']).")
+    names = [cfg['imports']] if isinstance(cfg['imports'], str) else cfg['imports']
+    for name in names:
+        try:
+            import_module(name)
+        except SyntaxError as error:
+            raise _explain(error, source, source) from None
+        except ImportError as error:
+            if not cfg.get('allow_failed_imports'):
+                raise ConfigError(
+                    f"{source}: custom_imports: cannot import '{name}': "
+                    f'{type(error).__name__}: {error}'
+                ) from None

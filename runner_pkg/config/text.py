@@ -1,0 +1,119 @@
+"""A config as Python text that loads back equal."""
+
+import keyword
+import math
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from mmengine.config import Config
+
+from runner_pkg.redact import redact
+
+_WIDTH = 99
+_PLAIN = (type(None), bool, int, str, bytes, range, slice)
+
+
+def copy_tree(value: Any) -> Any:
+    """New dicts and lists around the same leaves. A deep copy would clone a live model."""
+    if isinstance(value, Config):
+        value = value._cfg_dict
+    if isinstance(value, dict):
+        return {key: copy_tree(item) for key, item in value.items()}
+    return type(value)(map(copy_tree, value)) if type(value) in (list, tuple) else value
+
+
+def dotted_name(value: Any) -> str | None:
+    """The import path of a class or function, if importing it would give the same one."""
+    module, name = getattr(value, '__module__', None), getattr(value, '__qualname__', None)
+    found: Any = sys.modules.get(module) if isinstance(module, str) else None
+    for part in name.split('.') if isinstance(name, str) else ['?']:
+        found = getattr(found, part, None)
+    return f'{module}.{name}' if found is not None and found == value else None
+
+
+def _is_name(key: Any) -> bool:
+    return isinstance(key, str) and key.isidentifier() and not keyword.iskeyword(key)
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.imports: dict[str, str] = {}
+
+    def value(self, value: Any, indent: int, used: int = 0) -> str:
+        if isinstance(value, Mapping):
+            named = all(map(_is_name, value))
+            keys = [f'{key}=' if named else f'{self.value(key, 0)}: ' for key in value]
+            pairs = zip(keys, value.values(), strict=True)
+            items = [key + self.value(item, indent + 4, len(key)) for key, item in pairs]
+            return _wrapped(*(('dict(', ')') if named else '{}'), items, indent, used)
+        if type(value) in (list, tuple, set) and not _holds_data(value):
+            items = [self.value(item, indent + 4) for item in value]
+            if isinstance(value, tuple):
+                return _wrapped('(', ')', items, indent, used, comma=len(items) == 1)
+            return _wrapped(
+                *('[]' if isinstance(value, list) else ('set([', '])')), items, indent, used
+            )
+        return self._leaf(value)
+
+    def _leaf(self, value: Any) -> str:
+        if hasattr(value, 'item') and getattr(value, 'shape', None) == ():
+            value = value.item()
+        if isinstance(value, float):
+            return repr(value) if math.isfinite(value) else f"float('{value}')"
+        if type(value) in _PLAIN:
+            # mmengine would take {{ ... }} in the text for a template.
+            return repr(value).replace('{{', '{\\x7b')
+        if isinstance(value, os.PathLike):
+            return f'{self._module("pathlib")}.Path({os.fspath(value)!r})'
+        if type(value).__name__ == 'dtype' and str(value).startswith('torch.'):
+            return f'{self._module("torch")}{str(value).removeprefix("torch")}'
+        if dotted_name(value):
+            return f'{self._module(value.__module__)}.{value.__qualname__}'
+        return repr(f'<{getattr(value, "__name__", type(value).__name__)} object>')
+
+    def _module(self, name: str) -> str:
+        # An alias, because a package can hide its submodule behind a class of the same name.
+        return self.imports.setdefault(name, '_' + name.replace('.', '_').strip('_'))
+
+
+def _holds_data(items: Any) -> bool:
+    """A list of samples or batches that was given in place of a dataset."""
+    first = next(iter(items), None)
+    parts = (
+        first.values() if isinstance(first, dict) else first if type(first) is tuple else [first]
+    )
+    return any(getattr(part, 'ndim', 0) for part in parts)
+
+
+def _wrapped(
+    opening: str, closing: str, items: list[str], indent: int, used: int, comma: bool = False
+) -> str:
+    line = f'{opening}{", ".join(items)}{"," * comma}{closing}'
+    if '\n' not in line and indent + used + len(line) <= _WIDTH:
+        return line
+    inner = ''.join(f'{" " * (indent + 4)}{item},\n' for item in items)
+    return f'{opening}\n{inner}{" " * indent}{closing}'
+
+
+def to_python(settings: Mapping[str, Any]) -> str:
+    writer = _Writer()
+    lines = []
+    for key, value in settings.items():
+        target = key if _is_name(key) else f'globals()[{key!r}]'
+        lines.append(f'{target} = {writer.value(value, 0, len(target) + 3)}\n')
+    imports = [f'import {name} as {alias}\n' for name, alias in sorted(writer.imports.items())]
+    return ''.join([*imports, '\n' * bool(imports), *lines])
+
+
+class RunConfig(Config):  # type: ignore[misc]
+    """mmengine's Config. Its own `pretty_text` is slow, and fails on infinity and on objects."""
+
+    @property
+    def pretty_text(self) -> str:
+        return to_python(copy_tree(self))
+
+    @property
+    def redacted_text(self) -> str:
+        return to_python(redact(copy_tree(self)))

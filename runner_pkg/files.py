@@ -1,0 +1,73 @@
+"""Writing files so that a kill at any instant leaves either the old content or the new."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import orjson
+
+from runner_pkg.errors import InputError
+
+TEMP_SUFFIX = '.writing'
+PRIVATE_DIR = '.runner_pkg'
+
+
+def temp_name(path: Path) -> Path:
+    return path.with_name(f'.{path.name}.{os.getpid()}{TEMP_SUFFIX}')
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
+    """Write beside `path`, then rename. With `durable`, the result also survives a power cut."""
+    temp = temp_name(path)
+    try:
+        with open(temp, 'wb') as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(temp, path)
+    except BaseException:
+        temp.unlink(missing_ok=True)
+        raise
+    if durable:
+        sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def write_json(path: Path, value: Any, *, indent: bool = False) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        file.write(orjson.dumps(value, option=orjson.OPT_INDENT_2 if indent else None) + b'\n')
+
+
+def read_json(path: Path) -> Any:
+    """The content of a file that we wrote, or None if it is missing or damaged."""
+    try:
+        return orjson.loads(path.read_bytes().removeprefix(b'\xef\xbb\xbf'))
+    except (OSError, ValueError):
+        return None
+
+
+def check_writable(folder: str | os.PathLike[str], what: str) -> None:
+    """Fail now if files could not be made in `folder`. It creates nothing that stays."""
+    path = Path(folder).absolute()
+    try:
+        existing = next(each for each in (path, *path.parents) if os.path.lexists(each))
+        with tempfile.TemporaryFile(dir=existing) as probe:
+            os.write(probe.fileno(), b'.')
+    except OSError as error:
+        raise InputError(f'{what}: cannot write to {path}: {error.strerror}.') from None

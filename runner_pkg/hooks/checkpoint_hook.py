@@ -1,0 +1,226 @@
+"""When to save, under which name, and which files to keep."""
+
+import hashlib
+import io
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine import fileio
+
+from runner_pkg import files
+from runner_pkg.distributed import comm
+from runner_pkg.errors import ConfigError, suggest
+from runner_pkg.hooks import scores
+from runner_pkg.hooks.base import Hook, RunnerLike
+from runner_pkg.hooks.values import scalars_of
+from runner_pkg.progress import Trigger, whole_number
+from runner_pkg.registry import HOOKS
+from runner_pkg.state import weights
+from runner_pkg.state.plain import Flattener
+from runner_pkg.state.saving import SaveRequest
+from runner_pkg.state.store import is_remote
+
+PHASES = ('train', 'val')
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else [value] if isinstance(value, str) else list(value)
+
+
+@HOOKS.register_module()
+class CheckpointHook(Hook):
+    """mmengine's arguments and file names, with `phases` and `background` added.
+
+    Its state is in the message hub under mmengine's keys, so either runner's files carry it.
+    """
+
+    priority = 'VERY_LOW'
+    light = True
+
+    def __init__(
+        self,
+        interval: int = -1,
+        by_epoch: bool = True,
+        save_optimizer: bool = True,
+        save_param_scheduler: bool = True,
+        out_dir: str | Path | None = None,
+        max_keep_ckpts: int = -1,
+        save_last: bool = True,
+        save_best: str | Sequence[str] | None = None,
+        rule: str | Sequence[str] | None = None,
+        greater_keys: Sequence[str] | None = None,
+        less_keys: Sequence[str] | None = None,
+        file_client_args: dict[str, Any] | None = None,
+        filename_tmpl: str | None = None,
+        backend_args: dict[str, Any] | None = None,
+        published_keys: str | Sequence[str] | None = None,
+        save_begin: int = 0,
+        phases: str | Sequence[str] = ('train',),
+        background: bool = True,
+    ) -> None:
+        self.interval, self.by_epoch = whole_number('interval', interval, -1), by_epoch
+        self.save_optimizer, self.save_param_scheduler = save_optimizer, save_param_scheduler
+        self.out_dir, self.backend_args = out_dir, backend_args or file_client_args
+        self.max_keep_ckpts = whole_number('max_keep_ckpts', max_keep_ckpts, -1)
+        self.save_last, self.background = save_last, background
+        self.save_begin = whole_number('save_begin', save_begin, 0)
+        self.filename_tmpl = filename_tmpl or ('epoch_{}.pth' if by_epoch else 'iter_{}.pth')
+        if self.filename_tmpl.count('{') != 1 or self.filename_tmpl.format(1) == self.filename_tmpl:
+            raise ConfigError("filename_tmpl needs one '{}' for the number, as in 'epoch_{}.pth'.")
+        self.published_keys = _listed(published_keys)
+        self.phases = _listed(phases)
+        for phase in set(self.phases) - set(PHASES):
+            raise ConfigError(f"phases: there is no '{phase}'.{suggest(phase, PHASES)}")
+        self._words = (
+            _listed(greater_keys) or scores.GREATER_KEYS,
+            _listed(less_keys) or scores.LESS_KEYS,
+        )
+        self.save_best, rules = _listed(save_best), _listed(rule) or [None]
+        if len(rules) not in (1, len(self.save_best)):
+            raise ConfigError('give one rule, or one for each metric in save_best.')
+        self._rules = dict(zip(self.save_best, rules * len(self.save_best), strict=False))
+        for key, given in self._rules.items():
+            if key != 'auto' or given:
+                scores.rule_for(key, given, *self._words)
+        self._trigger = Trigger(self.interval, self.save_begin, save_last)
+        self._folder: str | None = None
+        self._training = False
+
+    def before_run(self, runner: RunnerLike) -> None:
+        if getattr(runner, 'phase', 'train') != 'train':
+            return
+        folder = runner.work_dir
+        if self.out_dir and os.path.abspath(self.out_dir) != folder:
+            folder = os.path.join(self.out_dir, os.path.basename(folder))
+        if not is_remote(folder):
+            folder = os.path.abspath(folder)
+            files.check_writable(folder, 'CheckpointHook')
+        self._folder = folder
+        wants_val = self.save_best or 'val' in self.phases
+        if wants_val and runner.val_loop is None:
+            runner.logger.warning("save_best and phases='val' do nothing without a val_dataloader.")
+
+    def before_train(self, runner: RunnerLike) -> None:
+        self._training = True
+
+    def after_train_iter(
+        self, runner: RunnerLike, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    ) -> None:
+        if not self.by_epoch and 'train' in self.phases:
+            done = runner.iter + 1
+            if self._trigger.due(done, runner.train_loop.max_iters):
+                self._save(runner, done, {'epoch': runner.epoch, 'iter': done})
+
+    def after_train_epoch(self, runner: RunnerLike) -> None:
+        done = runner.epoch + 1
+        if self.by_epoch and 'train' in self.phases and self._trigger.due(done, runner.max_epochs):
+            self._save(runner, done, {'epoch': done, 'iter': runner.iter})
+
+    def after_val_epoch(self, runner: RunnerLike, metrics: Any = None) -> None:
+        if not self._training:
+            return
+        done, total = (
+            (runner.epoch, runner.max_epochs) if self.by_epoch else (runner.iter, runner.max_iters)
+        )
+        meta = {'epoch': runner.epoch, 'iter': runner.iter}
+        scalars = scalars_of(metrics)
+        for key in self.save_best:
+            self._save_if_best(runner, key, scalars, self.filename_tmpl.format(done), meta)
+        if 'val' in self.phases and self._trigger.due(done, total):
+            self._save(runner, done, meta)
+
+    def save_now(self, runner: RunnerLike) -> None:
+        """A whole checkpoint at this step, as when a run is stopped."""
+        self._save(runner, f'iter_{runner.iter}.pth', {}, whole=True)
+
+    def _path(self, entry: int | str) -> str:
+        assert self._folder is not None
+        name = self.filename_tmpl.format(entry) if isinstance(entry, int) else entry
+        return os.path.join(self._folder, name)
+
+    def _save(
+        self, runner: RunnerLike, entry: int | str, meta: dict[str, int], whole: bool = False
+    ) -> None:
+        hub, path = runner.message_hub, self._path(entry)
+        remove = []
+        if self.max_keep_ckpts > 0:
+            kept = [each for each in hub.get_info('keep_ckpt_ids', []) if self._path(each) != path]
+            kept.append(entry)
+            # Those of the last save again, in case a kill came between its write and its pruning.
+            doomed = kept[: -self.max_keep_ckpts]
+            remove = [
+                each
+                for each in (*hub.get_info('pruned_ckpt_ids', []), *doomed)
+                if each not in kept[-self.max_keep_ckpts :]
+            ]
+            hub.update_info('keep_ckpt_ids', kept[-self.max_keep_ckpts :])
+            hub.update_info('pruned_ckpt_ids', doomed)
+        hub.update_info('last_ckpt', path)
+        runner.logger.info(f'Saving {os.path.basename(path)}')
+        request = SaveRequest(
+            path,
+            optimizer=self.save_optimizer or whole,
+            schedulers=self.save_param_scheduler or whole,
+            background=self.background,
+            remove=[self._path(each) for each in remove],
+            meta=meta,
+            backend_args=self.backend_args,
+        )
+        scores.ask_for_save(runner, request, by_epoch=self.by_epoch)
+
+    def _save_if_best(
+        self, runner: RunnerLike, key: str, scalars: dict[str, float], name: str, meta: Any
+    ) -> None:
+        hub, suffix = runner.message_hub, f'_{key}' * (len(self.save_best) > 1)
+        metric = next(iter(scalars), key) if key == 'auto' else key
+        score = scores.score_of(runner, scalars, metric, 'save_best')
+        if score is None:
+            return
+        try:
+            rule = scores.rule_for(metric, self._rules[key], *self._words)
+        except ConfigError as error:
+            runner.logger.warning(f'No best model is kept: {error}')
+            return
+        if not scores.is_better(score, hub.get_info(f'best_score{suffix}'), rule):
+            return
+        path = self._path(f'best_{metric}_{name}'.replace('/', '_'))
+        older = hub.get_info(f'best_ckpt{suffix}')
+        hub.update_info(f'best_score{suffix}', score)
+        hub.update_info(f'best_ckpt{suffix}', path)
+        runner.logger.info(f'Best {metric} so far: {score:.4f}. Saving {os.path.basename(path)}')
+        request = SaveRequest(
+            path,
+            latest=False,
+            optimizer=False,
+            schedulers=False,
+            background=self.background,
+            # By name in our own folder: the path may be that of a work_dir that was copied.
+            remove=[self._path(os.path.basename(older))] if older else [],
+            meta=meta,
+            backend_args=self.backend_args,
+        )
+        scores.ask_for_save(runner, request, by_epoch=False)
+
+    def after_train(self, runner: RunnerLike) -> None:
+        self._training = False
+        if not self.published_keys or comm.rank() != 0:
+            return
+        info = runner.message_hub.runtime_info
+        sources = [path for key, path in info.items() if key.startswith(('best_ckpt', 'last_ckpt'))]
+        for source in sources:
+            with self.never_fatal(runner, f'publish {os.path.basename(source)}'):
+                self._publish(runner, self._path(os.path.basename(source)))
+
+    def _publish(self, runner: RunnerLike, source: str) -> None:
+        content = weights.read_weights(source, trust=False)
+        plain = Flattener()({key: content[key] for key in self.published_keys if key in content})
+        data = io.BytesIO()
+        torch.save(plain, data)
+        path = (
+            f'{source.removesuffix(".pth")}-{hashlib.sha256(data.getbuffer()).hexdigest()[:8]}.pth'
+        )
+        fileio.put(data.getvalue(), path, backend_args=self.backend_args)
+        runner.logger.info(f'Published {os.path.basename(path)}')

@@ -1,0 +1,93 @@
+"""Step time, data time and the ETA, from the timeline."""
+
+from typing import Any
+
+from runner_pkg.hooks.base import Hook
+from runner_pkg.loops import length_of
+from runner_pkg.registry import HOOKS
+
+_ETA_EVERY_S = 0.01
+
+
+@HOOKS.register_module()
+class IterTimerHook(Hook):
+    """`data_time` is the wait for the loader alone; mmengine's also counts hooks and saves."""
+
+    light = True
+
+    def before_train(self, runner: Any) -> None:
+        hub = runner.message_hub
+        self._time, self._data_time = hub.history('train/time'), hub.history('train/data_time')
+        self._steps = self._validations = 0
+        self._steps_s = self._validations_s = self._eta_at = 0.0
+        self._warm = False
+        hub.update_info('eta', 0.0)
+        self.before_train_epoch(runner)
+
+    def before_train_epoch(self, runner: Any) -> None:
+        timeline = runner.timeline
+        self._last = timeline.since
+        self._waited_s = timeline.data_wait.seconds + timeline.loader_start.seconds
+
+    def after_train_iter(
+        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    ) -> None:
+        timeline = runner.timeline
+        now, waited_s = timeline.since, timeline.data_wait.seconds + timeline.loader_start.seconds
+        step_s = now - self._last
+        self._time.update(step_s)
+        self._data_time.update(max(0.0, waited_s - self._waited_s))
+        self._last, self._waited_s = now, waited_s
+        # The first step pays for warm-up, and the one after a profile for its export.
+        if self._warm and not timeline.profilers:
+            self._steps += 1
+            self._steps_s += step_s
+        self._warm = not timeline.profilers
+        if now >= self._eta_at:
+            self._eta_at = now + _ETA_EVERY_S
+            mean_s = self._steps_s / self._steps if self._steps else step_s
+            left_s = mean_s * (runner.max_iters - runner.iter - 1)
+            runner.message_hub.update_info('eta', left_s + self._validations_left_s(runner, mean_s))
+
+    def _validations_left_s(self, runner: Any, step_s: float) -> float:
+        loop = runner.train_loop
+        if runner.val_loop is None or not hasattr(loop, 'plan'):
+            return 0.0
+        if self._validations:
+            each_s = self._validations_s / self._validations
+        else:  # until one has run, a batch is taken to cost a step less backward and optimizer
+            timeline = runner.timeline
+            unused_s = timeline.backward.seconds + timeline.optimizer.seconds
+            part = 1 - unused_s / (unused_s + timeline.forward.seconds + self._waited_s)
+            each_s = (length_of(runner.val_dataloader) or 0) * step_s * part
+        return float(each_s * loop.plan.remaining(*loop.progress))
+
+    def before_val(self, runner: Any) -> None:
+        self._val_began = self._eval_last = runner.timeline.since
+
+    before_test = before_val
+
+    def before_val_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+        self._note(runner, 'data_time')
+
+    before_test_iter = before_val_iter
+
+    def after_val_iter(
+        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    ) -> None:
+        self._note(runner, 'time')
+        self._eval_last = runner.timeline.since
+
+    after_test_iter = after_val_iter
+
+    def _note(self, runner: Any, name: str) -> None:
+        hub = runner.message_hub
+        stage = hub.get_info('loop_stage', 'val')
+        hub.history(f'{stage}/{name}').update(runner.timeline.since - self._eval_last)
+
+    def after_val(self, runner: Any) -> None:
+        if runner.training:
+            self._validations += 1
+            self._validations_s += runner.timeline.since - self._val_began
+            self._eta_at = 0.0
+            self.before_train_epoch(runner)

@@ -1,0 +1,91 @@
+"""Keeps the message hub up to date."""
+
+from typing import Any
+
+import torch
+
+from runner_pkg.hooks.base import Hook, RunnerLike
+from runner_pkg.metrics import is_scalar
+from runner_pkg.registry import HOOKS
+
+
+@HOOKS.register_module()
+class RuntimeInfoHook(Hook):
+    """mmengine's, less the read of each loss from the device on each step."""
+
+    priority = 'VERY_HIGH'
+    light = True
+
+    def __init__(self) -> None:
+        self._updates: dict[str, Any] = {}
+        self._outer_stage: str | None = None
+
+    def before_run(self, runner: RunnerLike) -> None:
+        info = {'cfg': runner.cfg.pretty_text, 'experiment_name': runner.experiment_name}
+        runner.message_hub.update_info_dict({**info, 'seed': runner.seed})
+
+    def before_train(self, runner: RunnerLike) -> None:
+        hub = runner.message_hub
+        hub.update_info('loop_stage', 'train')
+        for key in ('epoch', 'iter', 'max_epochs', 'max_iters'):
+            hub.update_info(key, getattr(runner, key))
+        metainfo = getattr(getattr(runner.train_dataloader, 'dataset', None), 'metainfo', None)
+        if metainfo is not None:
+            hub.update_info('dataset_meta', metainfo)
+        self._info = hub.runtime_info
+        self._updates.clear()
+
+    def before_train_epoch(self, runner: RunnerLike) -> None:
+        self._info['epoch'] = runner.epoch
+
+    def before_train_iter(self, runner: RunnerLike, batch_idx: int, data_batch: Any = None) -> None:
+        self._info['iter'] = runner.iter
+        updates = self._updates
+        for name, rates in runner.optim_wrapper.get_lr().items():
+            (updates.get(name) or self._first(runner, name, rates[0]))(rates[0])
+
+    def after_train_iter(
+        self, runner: RunnerLike, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    ) -> None:
+        updates = self._updates
+        for name, value in outputs.items() if outputs else ():
+            if isinstance(value, torch.Tensor):
+                # A loss is a new tensor each step. Anything else may be changed in place later.
+                value = value.detach() if value.grad_fn else value.detach().clone()
+            (updates.get(name) or self._first(runner, name, value))(value)
+
+    def _first(self, runner: RunnerLike, name: str, value: Any) -> Any:
+        if not is_scalar(value):
+            raise TypeError(
+                f"train_step gave '{name}', which is not a single number: {value!r:.80}"
+            )
+        self._updates[name] = runner.message_hub.history(f'train/{name}').update
+        return self._updates[name]
+
+    def after_train(self, runner: RunnerLike) -> None:
+        runner.message_hub.pop_info('loop_stage')
+
+    def before_val(self, runner: RunnerLike) -> None:
+        self._enter(runner, 'val')
+
+    def before_test(self, runner: RunnerLike) -> None:
+        self._enter(runner, 'test')
+
+    def _enter(self, runner: RunnerLike, stage: str) -> None:
+        self._outer_stage = runner.message_hub.get_info('loop_stage')
+        runner.message_hub.update_info('loop_stage', stage)
+
+    def after_val_epoch(self, runner: RunnerLike, metrics: Any = None) -> None:
+        hub = runner.message_hub
+        stage = hub.get_info('loop_stage')
+        for key, value in (metrics or {}).items():
+            (hub.update_scalar if is_scalar(value) else hub.update_info)(f'{stage}/{key}', value)
+
+    after_test_epoch = after_val_epoch
+
+    def after_val(self, runner: RunnerLike) -> None:
+        runner.message_hub.pop_info('loop_stage')
+        if self._outer_stage:
+            runner.message_hub.update_info('loop_stage', self._outer_stage)
+
+    after_test = after_val

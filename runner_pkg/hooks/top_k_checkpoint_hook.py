@@ -1,0 +1,72 @@
+"""Keeps the k best models."""
+
+import os
+from typing import Any
+
+from runner_pkg.batches import unwrap
+from runner_pkg.errors import ConfigError
+from runner_pkg.hooks import scores
+from runner_pkg.hooks.base import Hook, RunnerLike
+from runner_pkg.hooks.values import scalars_of
+from runner_pkg.progress import whole_number
+from runner_pkg.registry import HOOKS
+from runner_pkg.state import weights
+from runner_pkg.state.saving import SaveRequest
+
+
+@HOOKS.register_module()
+class TopKCheckpointHook(Hook):
+    """Files are `top_<metric>_iter_N.pth` in work_dir. `load_best` ends the run with the best."""
+
+    # After EMAHook has put the training weights back, and before an export at the end.
+    priority = 'BELOW_NORMAL'
+
+    def __init__(
+        self, monitor: str, k: int = 3, rule: str | None = None, load_best: bool = False
+    ) -> None:
+        self.monitor, self.k, self.load_best = monitor, whole_number('k', k), load_best
+        self.rule = scores.rule_for(monitor, rule)
+        self.best: list[tuple[float, str]] = []
+        self._training = False
+
+    def before_train(self, runner: RunnerLike) -> None:
+        if runner.val_loop is None:
+            raise ConfigError('TopKCheckpointHook needs a val_dataloader to rank models by.')
+        self._training = True
+
+    def after_val_epoch(self, runner: RunnerLike, metrics: Any = None) -> None:
+        if not self._training:
+            return
+        score = scores.score_of(runner, scalars_of(metrics), self.monitor, 'monitor')
+        worst = self.best[-1][0] if len(self.best) >= self.k else None
+        if score is None or not scores.is_better(score, worst, self.rule):
+            return
+        name = f'top_{self.monitor}_iter_{runner.iter}.pth'.replace('/', '_')
+        ranked = [each for each in self.best if each[1] != name] + [(score, name)]
+        ranked.sort(key=lambda each: -each[0] if self.rule == 'greater' else each[0])
+        self.best = ranked[: self.k]
+        request = SaveRequest(
+            os.path.join(runner.work_dir, name),
+            latest=False,
+            optimizer=False,
+            schedulers=False,
+            remove=[os.path.join(runner.work_dir, each) for _, each in ranked[self.k :]],
+            meta={'epoch': runner.epoch, 'iter': runner.iter},
+        )
+        scores.ask_for_save(runner, request, by_epoch=False)
+
+    def after_train(self, runner: RunnerLike) -> None:
+        self._training = False
+        if self.load_best and self.best:
+            path = os.path.join(runner.work_dir, self.best[0][1])
+            with self.never_fatal(runner, 'load the best model'):
+                content = weights.read_on_all_ranks(path, trust=False)
+                weights.load_matching(
+                    unwrap(runner.model), content['state_dict'], path, runner.logger
+                )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {'best': self.best}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.best = list(state['best'])

@@ -1,0 +1,265 @@
+"""Training, top to bottom: one step, and a driver for epochs and one for iterations."""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import mmengine.runner as stock
+import torch
+from mmengine.dataset import InfiniteSampler
+
+from runner_pkg import eval_loops as eval_loops  # registers ValLoop and TestLoop
+from runner_pkg.errors import ConfigError
+from runner_pkg.progress import Position, ValidationPlan, whole_number
+from runner_pkg.registry import LOOPS
+from runner_pkg.state import snapshot
+from runner_pkg.state.seeking import sampler_of
+from runner_pkg.state.stream import Stream
+from runner_pkg.stopping import Halt
+
+
+class TrainLoop:
+    """Counters move on after the `after_*` hooks, as in mmengine."""
+
+    by_epoch: bool
+    max_epochs: int
+    max_iters: int
+
+    def __init__(
+        self,
+        runner: Any,
+        dataloader: Any,
+        val_begin: int,
+        val_interval: int,
+        dynamic_intervals: Sequence[Sequence[int]] | None,
+    ) -> None:
+        self.runner = runner
+        self.stream = Stream(dataloader, 'train', runner.seed, runner.timeline)
+        self.epoch = self.iter = 0
+        self.stop_training = self.val_due = False
+        self.plan = ValidationPlan(
+            whole_number('val_begin', val_begin, 0),
+            whole_number('val_interval', val_interval),
+            [
+                (at, whole_number('dynamic_intervals', every))
+                for at, every in dynamic_intervals or ()
+            ],
+        )
+        self.step: Any = None
+        self.first_iter = 0
+
+    @property
+    def dataloader(self) -> Any:
+        return self.stream.loader
+
+    @dataloader.setter
+    def dataloader(self, loader: Any) -> None:
+        self.stream.close()
+        self.stream.loader = loader
+
+    @property
+    def val_begin(self) -> int:
+        return self.plan.begin
+
+    @property
+    def val_interval(self) -> int:
+        return self.plan.interval_at(self.progress[0])
+
+    @val_interval.setter
+    def val_interval(self, interval: int) -> None:
+        self.plan = ValidationPlan(self.plan.begin, interval)
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """Done and total, in the unit that this loop validates by."""
+        return (self.epoch, self.max_epochs) if self.by_epoch else (self.iter, self.max_iters)
+
+    def run(self) -> Any:
+        runner = self.runner
+        self.first_iter = self.iter
+        runner.training.begin()
+        try:
+            self._drive()
+        except Halt as halt:
+            runner.training.halted(halt)
+        runner.training.end()
+        return runner.model
+
+    def _drive(self) -> None:
+        raise NotImplementedError
+
+    def run_iter(self, batch_idx: int, batch: Any) -> None:
+        runner = self.runner
+        timeline, call = runner.timeline, runner.call_hook
+        call('before_train_iter', batch_idx=batch_idx, data_batch=batch)
+        outer = timeline.switch(timeline.forward)
+        outputs = self.step(batch)
+        timeline.switch(outer)
+        timeline.steps += 1
+        call('after_train_iter', batch_idx=batch_idx, data_batch=batch, outputs=outputs)
+        self.iter += 1
+
+    def _between_steps(self) -> None:
+        runner = self.runner
+        if runner.timeline.since >= runner.monitor.due_at:
+            runner.monitor.tick()
+        if self.iter >= runner.stopper.check_at:
+            runner.stopper.check(self.iter)
+
+    def _begin_epoch(self, *, again: bool) -> None:
+        """After a resume inside an epoch, hooks still need the call to set that epoch up."""
+        with snapshot.replayed(self.runner) if again else nullcontext():
+            self.runner.call_hook('before_train_epoch')
+        self.runner.model.train()
+
+    def _validates_at(self, done: int) -> bool:
+        return self.runner.val_loop is not None and self.plan.due(done, self.progress[1])
+
+    def _validate_if_due(self) -> None:
+        if self.val_due:
+            self.runner.training.validate()
+            self.runner.model.train()
+
+    def position(self, stage: str | None) -> Position:
+        """Where a checkpoint made during `stage` would go on from."""
+        here = Position(self.epoch, self.iter, self.stream.batch, self.val_due, self.stop_training)
+        if stage == 'after_train_iter':
+            due = not self.by_epoch and self._validates_at(self.iter + 1)
+            return replace(here, iter=self.iter + 1, val_due=due)
+        if stage == 'after_train_epoch' and self.by_epoch:
+            return replace(here, epoch=self.epoch + 1, val_due=self._validates_at(self.epoch + 1))
+        return replace(here, val_due=False) if stage in ('after_val_epoch', 'after_val') else here
+
+    def move_to(self, position: Position) -> None:
+        """A `batch` of -1 is unknown, as in a checkpoint of mmengine's, and is worked out."""
+        self.epoch, self.iter = position.epoch, position.iter
+        self.stop_training = position.stopped
+        self.val_due = position.val_due and self._validates_at(self.progress[0])
+        if position.batch < 0:
+            stream, length = self.stream, length_of(self.dataloader)
+            if self.by_epoch:
+                passes, batch = self.epoch, max(0, self.iter - self.epoch * (length or 0))
+            elif length is None or isinstance(sampler_of(self.dataloader), InfiniteSampler):
+                passes, batch = 0, self.iter
+            else:
+                passes, batch = divmod(self.iter, length)
+            place = {'passes': passes, 'batch': batch, 'samples': batch * stream.samples_per_step}
+            stream.load_state_dict({**stream.state_dict(), **place, 'opening': None, 'kept': None})
+
+
+def length_of(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:
+        return None
+
+
+_EMPTY = (
+    'train_dataloader gives no batch: the dataset is empty, or smaller than batch_size with '
+    'drop_last=True.'
+)
+
+
+@LOOPS.register_module()
+class EpochBasedTrainLoop(TrainLoop):
+    by_epoch = True
+
+    def __init__(
+        self,
+        runner: Any,
+        dataloader: Any,
+        max_epochs: int,
+        val_begin: int = 1,
+        val_interval: int = 1,
+        dynamic_intervals: Sequence[Sequence[int]] | None = None,
+    ) -> None:
+        self.max_epochs = whole_number('max_epochs', max_epochs, 0)
+        super().__init__(runner, dataloader, val_begin, val_interval, dynamic_intervals)
+        length = length_of(self.dataloader)
+        if length is None or isinstance(sampler_of(self.dataloader), InfiniteSampler):
+            raise ConfigError(
+                'an epoch needs a loader that has a length and an end. For an iterable dataset or '
+                'InfiniteSampler, use train_cfg=dict(by_epoch=False, max_iters=...).'
+            )
+        if not length:
+            raise ConfigError(_EMPTY)
+        self.max_iters = self.max_epochs * length
+
+    def _drive(self) -> None:
+        runner, stream = self.runner, self.stream
+        self._validate_if_due()
+        while self.epoch < self.max_epochs and (stream.batch or not self.stop_training):
+            stream.passes = self.epoch
+            self._begin_epoch(again=stream.batch > 0)
+            for batch in stream.batches(runner.timeline.loader_start, runner.timeline.data_wait):
+                self.run_iter(stream.batch - 1, batch)
+                self._between_steps()
+            runner.call_hook('after_train_epoch')
+            self.epoch += 1
+            self.val_due = self._validates_at(self.epoch)
+            self._validate_if_due()
+            self._between_steps()
+
+    def move_to(self, position: Position) -> None:
+        super().move_to(position)
+        # With another batch size, the epochs to come have another number of steps.
+        left = (self.max_epochs - self.epoch) * len(self.dataloader) - self.stream.batch
+        self.max_iters = self.iter + max(0, left)
+
+
+@LOOPS.register_module()
+class IterBasedTrainLoop(TrainLoop):
+    by_epoch = False
+    max_epochs = 1
+
+    def __init__(
+        self,
+        runner: Any,
+        dataloader: Any,
+        max_iters: int,
+        val_begin: int = 1,
+        val_interval: int = 1000,
+        dynamic_intervals: Sequence[Sequence[int]] | None = None,
+    ) -> None:
+        self.max_iters = whole_number('max_iters', max_iters, 0)
+        super().__init__(runner, dataloader, val_begin, val_interval, dynamic_intervals)
+        if length_of(self.dataloader) == 0:
+            raise ConfigError(_EMPTY)
+        if isinstance(self.dataloader, torch.utils.data.DataLoader):
+            # mmengine starts the loader here, which draws one number. We start it later, where it
+            # can seek, and draw now so that both runners reach the same weights.
+            torch.empty((), dtype=torch.int64).random_(generator=self.dataloader.generator)
+            self.stream.seed_drawn = True
+
+    def _drive(self) -> None:
+        runner, stream = self.runner, self.stream
+        self._begin_epoch(again=self.iter > 0)
+        self._validate_if_due()
+        while self.iter < self.max_iters and not self.stop_training:
+            stream.set_epoch(stream.passes)
+            empty, plan, next_val = not stream.batch, None, math.inf
+            for batch in stream.batches(runner.timeline.loader_start, runner.timeline.data_wait):
+                empty = False
+                if not runner.model.training:
+                    runner.model.train()
+                self.run_iter(self.iter, batch)
+                if self.plan is not plan or self.iter >= next_val:
+                    plan = self.plan
+                    next_val = plan.next_after(self.iter, self.max_iters)
+                    self.val_due = self._validates_at(self.iter)
+                self._between_steps()
+                self._validate_if_due()
+                if self.iter >= self.max_iters or self.stop_training:
+                    break
+            else:
+                if empty:
+                    raise ConfigError(_EMPTY)
+                stream.passes += 1
+        runner.call_hook('after_train_epoch')
+
+
+# OpenMMLab's hooks test the loop with isinstance, and do nothing if it is neither kind.
+stock.EpochBasedTrainLoop.register(EpochBasedTrainLoop)
+stock.IterBasedTrainLoop.register(IterBasedTrainLoop)

@@ -1,0 +1,186 @@
+"""mmengine's MessageHub, with a history whose cost does not grow with the run."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine.logging import HistoryBuffer, MessageHub
+
+KEPT = 1000
+READ_EVERY = 100
+
+
+class History(HistoryBuffer):  # type: ignore[misc]
+    """The last `max_length` values of a scalar, and totals over all of them.
+
+    Tensors wait unread until someone asks for a number, or `READ_EVERY` have gathered, because
+    reading one makes the host wait for the device.
+    """
+
+    def __init__(self, max_length: int = KEPT) -> None:
+        self._set_default_statistics()
+        self.max_length = max_length
+        self.seen = 0
+        self.on_non_finite: Callable[[list[int]], None] | None = None
+        self._fresh: list[Any] = []
+        self._values: list[float] = []
+        self._counts: list[float] = []
+        # Sum, count, least and greatest of the values that were dropped.
+        self._older = (0.0, 0.0, math.inf, -math.inf)
+
+    def __bool__(self) -> bool:
+        return bool(self._fresh or self._values)
+
+    def update(self, log_val: Any, count: int = 1) -> None:
+        fresh = self._fresh
+        fresh.append(log_val)
+        if count != 1:
+            self.settle()
+            self._counts[-1] = count
+        elif len(fresh) >= READ_EVERY:
+            self.settle()
+
+    def settle(self) -> None:
+        """Read the waiting values. `on_non_finite` hears how far back each bad one lies."""
+        fresh = self._fresh
+        if not fresh:
+            return
+        self._fresh = []
+        numbers = _as_floats(fresh)
+        self._values += numbers
+        self._counts += [1] * len(numbers)
+        self.seen += len(numbers)
+        if self.on_non_finite and not math.isfinite(sum(numbers)):
+            self.on_non_finite([i for i, x in enumerate(numbers[::-1]) if not math.isfinite(x)])
+        if len(self._values) > 2 * self.max_length:
+            self._older = self._totals(-self.max_length)
+            del self._values[: -self.max_length], self._counts[: -self.max_length]
+
+    def _totals(self, end: int | None = None) -> tuple[float, float, float, float]:
+        total, count, least, greatest = self._older
+        values = self._values[:end]
+        return (
+            total + sum(values),
+            count + sum(self._counts[:end]),
+            min([least, *values]),
+            max([greatest, *values]),
+        )
+
+    def current(self) -> float:
+        self.settle()
+        if not self._values:
+            raise ValueError('The history is empty.')
+        return self._values[-1]
+
+    def mean(self, window_size: int | None = None) -> float:
+        self.settle()
+        if window_size is None or window_size >= self.seen > len(self._values):
+            total, count, _, _ = self._totals()
+            return total / count
+        if window_size > self.max_length:
+            self.max_length = window_size
+        return sum(self._values[-window_size:]) / sum(self._counts[-window_size:])
+
+    def min(self, window_size: int | None = None) -> float:
+        self.settle()
+        return self._totals()[2] if window_size is None else min(self._values[-window_size:])
+
+    def max(self, window_size: int | None = None) -> float:
+        self.settle()
+        return self._totals()[3] if window_size is None else max(self._values[-window_size:])
+
+    def statistics(self, method_name: str, *args: Any, **kwargs: Any) -> Any:
+        if method_name in ('current', 'mean', 'min', 'max'):
+            return getattr(self, method_name)(*args, **kwargs)
+        return super().statistics(method_name, *args, **kwargs)
+
+    # Statistics that users register read these two arrays.
+    @property
+    def _log_history(self) -> Any:
+        self.settle()
+        return np.array(self._values)
+
+    @property
+    def _count_history(self) -> Any:
+        self.settle()
+        return np.array(self._counts)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.settle()
+        return {
+            'values': torch.tensor(self._values, dtype=torch.float64),
+            'counts': torch.tensor(self._counts, dtype=torch.float64),
+            'older': self._older,
+            'seen': self.seen,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if not vars(self):
+            History.__init__(self)
+        self._fresh, self._older, self.seen = [], state['older'], state['seen']
+        self._values, self._counts = state['values'].tolist(), state['counts'].tolist()
+
+
+def _as_floats(values: list[Any]) -> list[float]:
+    if isinstance(values[0], torch.Tensor):
+        try:
+            numbers: list[float] = torch.stack(values).tolist()
+        except (TypeError, RuntimeError):  # mixed kinds, shapes or devices
+            pass
+        else:
+            if not isinstance(numbers[0], list):
+                return numbers
+        return [float(value.item() if hasattr(value, 'item') else value) for value in values]
+    return list(map(float, values))
+
+
+class RunHub(MessageHub):  # type: ignore[misc]
+    def __init__(self, name: str, kept: int = KEPT) -> None:
+        super().__init__(name)
+        self.kept = kept
+
+    def history(self, key: str, resumed: bool = True) -> History:
+        if key not in self._log_scalars:
+            self._log_scalars[key] = History(self.kept)
+            self._resumed_keys[key] = resumed
+        history: History = self._log_scalars[key]
+        return history
+
+    def keep_at_least(self, count: int) -> None:
+        self.kept = max(self.kept, count)
+        for history in self._log_scalars.values():
+            history.max_length = max(history.max_length, count)
+
+    def update_scalar(self, key: str, value: Any, count: int = 1, resumed: bool = True) -> None:
+        if not is_scalar(value):
+            raise TypeError(f"'{key}' must be a single number to be logged, not {value!r:.80}.")
+        if isinstance(value, torch.Tensor):
+            # A copy, in case the caller goes on to change the tensor in place.
+            value = value.detach().clone()
+        elif not isinstance(value, int | float):
+            value = value.item()
+        self.history(key, resumed).update(value, count)
+
+    def saved_scalars(self) -> dict[str, Any]:
+        return {
+            key: history.__getstate__()
+            for key, history in self._log_scalars.items()
+            if self._resumed_keys[key] and isinstance(history, History)
+        }
+
+    def saved_info(self) -> dict[str, Any]:
+        info = self._runtime_info
+        return {key: info[key] for key in info if self._resumed_keys.get(key) and key != 'cfg'}
+
+    def restore(self, scalars: dict[str, Any], info: dict[str, Any]) -> None:
+        for key, state in scalars.items():
+            self.history(key).__setstate__(state)
+        for key, value in info.items():
+            self._resumed_keys.setdefault(key, True)
+            self._runtime_info[key] = value
+
+
+def is_scalar(value: Any) -> bool:
+    return isinstance(value, int | float) or math.prod(getattr(value, 'shape', [0])) == 1

@@ -1,0 +1,70 @@
+"""Named ranges in a trace. They exist only while a profiler records, so they cost nothing else."""
+
+import re
+from typing import Any
+
+from torch import nn
+from torch.autograd.profiler import record_function
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from runner_pkg.timeline.layer_probe import layer_names
+from runner_pkg.timeline.recorder import Line, Timeline
+
+
+def timeline_of(runner: Any) -> Timeline | None:
+    """The runner's timeline; mmengine's Runner has none."""
+    timeline = getattr(runner, 'timeline', None)
+    return timeline if isinstance(timeline, Timeline) else None
+
+
+def profiled(runner: Any, on: bool) -> None:
+    """Keep the steps between `on` and off out of the diagnosis and the ETA."""
+    timeline = timeline_of(runner)
+    if timeline:
+        timeline.set_profiled(on)
+
+
+def _open(name: str) -> Any:
+    # A quote in a name makes the exported JSON invalid, and a non-ASCII name becomes "unknown".
+    safe = re.sub(r'[^ -~]|["\\]', lambda match: f'U+{ord(match[0]):04X}', name)
+    return record_function(safe).__enter__()  # type: ignore[no-untyped-call]
+
+
+class Ranges:
+    """Mirrors the timeline's lines, and with `model` its layers, into the running profiler."""
+
+    def __init__(self, timeline: Timeline | None, model: nn.Module | None) -> None:
+        self._timeline = timeline
+        self._line: Any = None
+        self._layers: list[Any] = []
+        self._names = {} if model is None else layer_names(model)
+        self._handles = []
+        if self._names:
+            self._handles = [
+                register_module_forward_pre_hook(self._enter),
+                register_module_forward_hook(self._leave, always_call=True),
+            ]
+        if timeline:
+            timeline.taps.append(self._switch)
+
+    def close(self) -> None:
+        if self._timeline:
+            self._switch(self._timeline.other)
+            self._timeline.taps.remove(self._switch)
+        for handle in self._handles:
+            handle.remove()
+
+    def _switch(self, line: Line) -> None:
+        if self._line is not None:
+            self._line.__exit__(None, None, None)
+        # Steps begin and end inside the profiler hook, so a range around it would straddle two.
+        skipped = line.name in ('other', 'profiling', 'idle')
+        self._line = None if skipped else _open(line.label)
+
+    def _enter(self, module: nn.Module, args: Any) -> None:
+        if id(module) in self._names:
+            self._layers.append(_open(f'module: {self._names[id(module)]}'))
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if id(module) in self._names and self._layers:
+            self._layers.pop().__exit__(None, None, None)

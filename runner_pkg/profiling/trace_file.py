@@ -1,0 +1,59 @@
+"""Turning what torch exported into a trace that other tools read rightly."""
+
+import gzip
+import re
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from runner_pkg import files
+from runner_pkg.distributed import comm
+
+# TensorBoard's plugin drops user annotations, and with them its only sign of the loader.
+_AS_OPERATORS = ('enumerate(DataLoader)#', 'enumerate(DataPipe)#', 'Optimizer.')
+_NAME_LINE = re.compile(
+    rb'^(\s*(?:"ph": "\w",(?: "cat": "\w+",)? )?"name": ")(.*?)(",(?: "pid":.*| "id":.*|))$',
+    re.MULTILINE,
+)
+
+
+def _parse(data: bytes) -> Any:
+    try:
+        return orjson.loads(data)
+    except orjson.JSONDecodeError:  # torch does not escape the names of ranges
+        pass
+
+    def escape(match: re.Match[bytes]) -> bytes:
+        return match[1] + orjson.dumps(match[2].decode(errors='replace'))[1:-1] + match[3]
+
+    return orjson.loads(_NAME_LINE.sub(escape, data).decode(errors='replace'))
+
+
+def polish(exported: Path, unfinished_step: int | None) -> bytes:
+    """Strict JSON with the rank inside, less a step that was opened but never ran."""
+    trace = _parse(exported.read_bytes())
+    events = trace['traceEvents']
+    marks = [e for e in events if e.get('name') == f'ProfilerStep#{unfinished_step}']
+    if marks:
+        began = min(mark['ts'] for mark in marks)
+        host = marks[0]['pid']
+        events[:] = [
+            e
+            for e in events
+            if e.get('name') != marks[0]['name']
+            and (e.get('ph') != 'X' or e.get('pid') != host or e['ts'] < began)
+        ]
+    for event in events:
+        if event.get('cat') == 'user_annotation' and event['name'].startswith(_AS_OPERATORS):
+            event['cat'] = 'cpu_op'
+    info = trace.get('distributedInfo') or {'backend': 'none'}
+    trace['distributedInfo'] = {**info, 'rank': comm.rank(), 'world_size': comm.world_size()}
+    trace.pop('traceName', None)
+    return orjson.dumps(trace)
+
+
+def save(trace: bytes, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with files.replacing(path) as file:
+        file.write(gzip.compress(trace, compresslevel=3) if path.suffix == '.gz' else trace)

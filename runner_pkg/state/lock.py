@@ -1,0 +1,72 @@
+"""One training run to a work_dir. The kernel holds the lock, so a killed run leaves none."""
+
+import fcntl
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from runner_pkg.errors import InputError
+from runner_pkg.files import PRIVATE_DIR
+
+_open: set[int] = set()
+
+
+def _drop_in_child() -> None:
+    """A forked loader worker would otherwise keep the lock after its parent was killed."""
+    while _open:
+        os.close(_open.pop())
+
+
+os.register_at_fork(after_in_child=_drop_in_child)
+
+
+def _take(descriptor: int, mode: int) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+@contextmanager
+def locked(work_dir: Path) -> Iterator[bool]:
+    """Hold the folder. Gives False where the file system has no locks."""
+    path = work_dir / PRIVATE_DIR / 'lock'
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    _open.add(descriptor)
+    try:
+        yield _hold(descriptor, path)
+    finally:
+        if descriptor in _open:
+            _open.remove(descriptor)
+            os.close(descriptor)
+
+
+def _hold(descriptor: int, path: Path) -> bool:
+    try:
+        for _ in range(10):  # `is_running` holds it for an instant
+            if _take(descriptor, fcntl.LOCK_EX):
+                break
+            time.sleep(0.05)
+        else:
+            raise InputError(
+                f'Another run ({path.read_text() or "starting"}) is training in {path.parents[1]}. '
+                'Stop it, or choose another work_dir.'
+            )
+    except OSError:
+        return False
+    os.ftruncate(descriptor, 0)
+    os.write(descriptor, f'process {os.getpid()} on {socket.gethostname()}'.encode())
+    return True
+
+
+def is_running(work_dir: Path) -> bool:
+    try:
+        with open(work_dir / PRIVATE_DIR / 'lock') as file:
+            return not _take(file.fileno(), fcntl.LOCK_SH)
+    except OSError:
+        return False

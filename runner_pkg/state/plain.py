@@ -1,0 +1,89 @@
+"""Turning state into what `torch.load(weights_only=True)` opens, and back.
+
+The result shares no container with its source, so training may go on while it is written.
+"""
+
+import enum
+import os
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+KIND = '__kind__'
+_ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.Size))
+_TORCH_ATOMS = (torch.dtype, torch.device)
+_DROP = object()
+
+
+class Flattener:
+    """`copy` is applied to each tensor. `dropped` names what has no plain form."""
+
+    def __init__(self, copy: Callable[[torch.Tensor], Any] = lambda t: t.detach().cpu().clone()):
+        self.dropped: list[str] = []
+        self._copy = copy
+
+    def __call__(self, value: Any, where: str = '') -> Any:
+        kind = type(value)
+        if kind in _ATOMS or isinstance(value, _TORCH_ATOMS):
+            return value
+        if isinstance(value, torch.Tensor):
+            return self._copy(value)
+        if isinstance(value, Mapping):
+            return self._mapping(value, where)
+        if isinstance(value, list | tuple | set | frozenset | deque):
+            return self._collection(value, where)
+        if isinstance(value, np.generic):
+            return self(value.item(), where)
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject and not value.dtype.names:
+            data = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
+            return {KIND: 'ndarray', 'dtype': value.dtype.str, 'shape': value.shape, 'data': data}
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if isinstance(value, enum.Enum):
+            return self(value.value, where)
+        self.dropped.append(f'{where.lstrip(".")} ({kind.__name__})')
+        return _DROP
+
+    def _mapping(self, value: Mapping[Any, Any], where: str) -> Any:
+        result: Any = type(value)() if type(value) in (OrderedDict, Counter) else {}
+        for key, item in value.items():
+            key, item = self(key, where), self(item, f'{where}.{key}')
+            if key is not _DROP and item is not _DROP:
+                result[key] = item
+        if isinstance(value, OrderedDict) and isinstance(result, OrderedDict):
+            vars(result).update(self(vars(value), where))  # a state dict's layer versions
+        return result
+
+    def _collection(self, value: Any, where: str) -> Any:
+        if _ATOMS.issuperset(map(type, value)):
+            items = list(value)
+        else:
+            items = [self(item, f'{where}[{index}]') for index, item in enumerate(value)]
+            items = [None if item is _DROP else item for item in items]
+        if isinstance(value, deque):
+            return {KIND: 'deque', 'items': items, 'maxlen': value.maxlen}
+        if isinstance(value, set | frozenset):
+            return set(items)
+        return tuple(items) if isinstance(value, tuple) else items
+
+
+def revive(value: Any) -> Any:
+    """Undo `Flattener` for arrays and deques."""
+    if type(value) in (list, tuple):
+        return type(value)(map(revive, value))
+    if not isinstance(value, dict):
+        return value
+    if value.get(KIND) == 'ndarray':
+        flat = np.frombuffer(value['data'].numpy().tobytes(), np.dtype(value['dtype']))
+        return flat.reshape(value['shape']).copy()
+    if value.get(KIND) == 'deque':
+        return deque(map(revive, value['items']), value['maxlen'])
+    result = value.copy()
+    for key, item in value.items():
+        result[key] = revive(item)
+    if isinstance(value, OrderedDict):
+        vars(result).update(vars(value))
+    return result

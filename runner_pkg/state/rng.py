@@ -1,0 +1,86 @@
+"""The random generators of torch, numpy and Python."""
+
+import hashlib
+import random
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def derive(*parts: object) -> tuple[int, int, int]:
+    """Three unrelated 32-bit seeds. With one seed, torch and numpy would draw the same bits."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=12).digest()
+    first, second, third = struct.unpack('<3I', digest)
+    return first, second, third
+
+
+def seed_host(*parts: object) -> None:
+    for_torch, for_numpy, for_python = derive(*parts)
+    torch.default_generator.manual_seed(for_torch)
+    np.random.seed(for_numpy)
+    random.seed(for_python)
+
+
+def capture(device: torch.device | None = None) -> dict[str, Any]:
+    state = {
+        'torch': torch.get_rng_state(),
+        'numpy': np.random.get_state(legacy=False),
+        'python': random.getstate(),
+    }
+    if device is not None and device.type != 'cpu':
+        state[device.type] = getattr(torch, device.type).get_rng_state(device)
+    return state
+
+
+def restore(state: dict[str, Any], device: torch.device | None = None) -> None:
+    torch.set_rng_state(state['torch'])
+    np.random.set_state(state['numpy'])
+    random.setstate(state['python'])
+    if device is not None and device.type in state:
+        getattr(torch, device.type).set_rng_state(state[device.type], device)
+
+
+@contextmanager
+def preserved(device: torch.device | None = None) -> Iterator[None]:
+    state = capture(device)
+    try:
+        yield
+    finally:
+        restore(state, device)
+
+
+def _owned(owners: list[Any]) -> Iterator[tuple[str, Any]]:
+    kinds = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+    for index, owner in enumerate(owners):
+        for name, value in getattr(owner, '__dict__', {}).items():
+            if isinstance(value, kinds):
+                yield f'{index}.{name}', value
+
+
+def capture_owned(owners: list[Any]) -> dict[str, Any]:
+    """The state of each generator that one of `owners` holds as an attribute."""
+    states = {}
+    for key, generator in _owned(owners):
+        if isinstance(generator, np.random.Generator):
+            states[key] = generator.bit_generator.state
+        elif isinstance(generator, random.Random):
+            states[key] = generator.getstate()
+        else:
+            states[key] = generator.get_state()
+    return states
+
+
+def restore_owned(owners: list[Any], states: dict[str, Any]) -> None:
+    for key, generator in _owned(owners):
+        if key not in states:
+            continue
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = states[key]
+        elif isinstance(generator, random.Random):
+            generator.setstate(states[key])
+        else:
+            generator.set_state(states[key])

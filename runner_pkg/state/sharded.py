@@ -1,0 +1,132 @@
+"""Checkpoints of FSDP runs: a folder of torch.distributed.checkpoint shards, and an index.
+
+The index is an ordinary checkpoint with a placeholder where each sharded tensor would be.
+"""
+
+import os
+import pickle
+import shutil
+import warnings
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed import tensor as dtensor
+
+from runner_pkg import files
+from runner_pkg.distributed import comm
+from runner_pkg.errors import CheckpointError
+from runner_pkg.state.plain import KIND
+from runner_pkg.state.reading import OURS, SHARDED_INDEX, UnsafeCheckpoint
+
+
+class Shards:
+    """A `copy` for `Flattener` that sets the sharded tensors aside."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Any] = {}
+
+    def __call__(self, tensor: torch.Tensor) -> Any:
+        if not isinstance(tensor, dtensor.DTensor):
+            return tensor.detach().cpu().clone()
+        key = f'tensor_{len(self.tensors)}'
+        self.tensors[key] = tensor.detach()
+        return {KIND: 'shard', 'key': key, 'shape': tuple(tensor.shape), 'dtype': tensor.dtype}
+
+
+def _checksum(path: Path) -> int:
+    value = 0
+    with open(path, 'rb') as file:
+        while block := file.read(1 << 22):
+            value = zlib.crc32(block, value)
+    return value
+
+
+def write(path: Path, index: dict[str, Any], shards: Shards) -> None:
+    """Every rank calls this. The folder takes its name only when it is whole."""
+    temp = comm.broadcast(files.temp_name(path))
+    dcp.save(shards.tensors, checkpoint_id=temp, process_group=comm.side_group())  # type: ignore[attr-defined]
+    mine = [*temp.glob(f'__{comm.rank()}_*'), *([temp / '.metadata'] * (comm.rank() == 0))]
+    checksums = comm.gather({file.name: _checksum(file) for file in mine})
+    if comm.rank() != 0:
+        return
+    index[OURS]['shards'] = {name: value for part in checksums for name, value in part.items()}
+    if not all((temp / name).exists() for name in index[OURS]['shards']):
+        raise CheckpointError(
+            f'Sharded checkpoints need {path.parent} on a disk that all ranks share.'
+        )
+    with files.replacing(temp / SHARDED_INDEX, durable=True) as file:
+        torch.save(index, file)
+    replaced = files.temp_name(path.with_suffix('.old'))
+    if path.exists():
+        os.replace(path, replaced)
+    os.replace(temp, path)
+    files.sync(path.parent)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+def verify(folder: Path, checksums: dict[str, int]) -> None:
+    for name, expected in checksums.items():
+        if not (folder / name).is_file() or _checksum(folder / name) != expected:
+            raise CheckpointError(f'{folder} is damaged: {name} is missing or has changed.')
+
+
+class _MetadataOnly(pickle.Unpickler):
+    """torch reads `.metadata` with plain pickle. This reads it first and refuses anything else."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        allowed = (
+            (module == 'torch.distributed.checkpoint.metadata' and name.isidentifier())
+            or (module.startswith('pathlib') and name == 'PosixPath')
+            or (module == 'torch' and isinstance(getattr(torch, name, None), torch.dtype))
+            or f'{module}.{name}' in _METADATA_PARTS
+        )
+        found = super().find_class(module, name) if allowed else None
+        if found is None or (module.endswith('.metadata') and found.__module__ != module):
+            raise UnsafeCheckpoint(
+                f'The shard metadata holds {module}.{name}, and opening it could run code.'
+            )
+        return found
+
+
+_METADATA_PARTS = (
+    'torch.Size',
+    'torch.serialization._get_layout',
+    'torch.distributed.checkpoint.filesystem._StorageInfo',
+)
+
+
+def fill(folder: Path, index: Any, mesh: Any = None) -> Any:
+    """Put the tensors back: this rank's shards on `mesh`, or whole tensors without one."""
+    tensors: dict[str, Any] = {}
+
+    def allocate(slot: dict[str, Any]) -> Any:
+        shape, dtype = slot['shape'], slot['dtype']
+        tensors[slot['key']] = (
+            torch.empty(shape, dtype=dtype)
+            if mesh is None
+            else dtensor.empty(shape, dtype=dtype, device_mesh=mesh, placements=[dtensor.Shard(0)])
+        )
+        return tensors[slot['key']]
+
+    _replace_slots(index, allocate)
+    with open(folder / '.metadata', 'rb') as file:
+        _MetadataOnly(file).load()
+    group = None if mesh is None else comm.side_group()
+    with warnings.catch_warnings():
+        warnings.filterwarnings('ignore', message='torch.distributed is')
+        dcp.load(tensors, checkpoint_id=folder, process_group=group, no_dist=mesh is None)  # type: ignore[attr-defined]
+    del index[OURS]['shards']
+    return index
+
+
+def _replace_slots(value: Any, allocate: Callable[[dict[str, Any]], Any]) -> None:
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    for key, item in list(items):
+        if isinstance(item, dict) and item.get(KIND) == 'shard':
+            value[key] = allocate(item)
+        elif isinstance(item, dict | list):
+            _replace_slots(item, allocate)

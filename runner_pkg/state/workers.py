@@ -1,0 +1,146 @@
+"""What runs inside loader workers: seeding and timing for each batch, and safety from signals.
+
+The user's dataset is never wrapped. Our part rides on the pickles that already travel: unpickling
+a `Ticket` starts a batch in the worker, and unpickling a `_Parcel` hands its cost to the parent.
+"""
+
+import faulthandler
+import functools
+import multiprocessing
+import os
+import signal
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from torch.utils.data._utils import signal_handling
+
+from runner_pkg.state.rng import seed_host
+from runner_pkg.timeline.data_probe import BatchCost, BatchTimer, DataCosts
+
+DUMP_SIGNAL = signal.SIGUSR2
+_HELD = {signal.SIGINT, signal.SIGTERM, DUMP_SIGNAL}
+
+# In the parent: where the costs of each stream go. In a worker: the batch under way.
+inboxes: weakref.WeakValueDictionary[int, DataCosts] = weakref.WeakValueDictionary()
+_timers: list[BatchTimer] = []
+
+
+def code_of(function: Any) -> CodeType | None:
+    while isinstance(function, functools.partial):
+        function = function.func
+    code: CodeType | None = getattr(function, '__code__', None)
+    return code
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """Stands for a batch's indices on their way to a worker."""
+
+    indices: Any
+    seed: tuple[object, ...]
+    timed: bool
+    traced: bool
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _begin_batch, (self.indices, self.seed, self.timed, self.traced)
+
+
+def _begin_batch(indices: Any, seed: tuple[object, ...], timed: bool, traced: bool) -> Any:
+    while _timers:  # the last batch failed or ran out of data
+        _timers.pop().finish()
+    seed_host(*seed)
+    if timed:
+        _timers.append(BatchTimer(trace=traced, collate=Collate.code))
+    return indices
+
+
+class Collate:
+    """The user's collate function, and the end of the batch's timing."""
+
+    code: CodeType | None = None
+
+    def __init__(self, collate: Callable[[Any], Any], inbox: int) -> None:
+        self._collate, self._inbox = collate, inbox
+
+    def __call__(self, samples: Any) -> Any:
+        batch = self._collate(samples)
+        return _Parcel(batch, self._inbox, _timers.pop().finish()) if _timers else batch
+
+
+@dataclass(frozen=True)
+class _Parcel:
+    batch: Any
+    inbox: int
+    cost: BatchCost
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _deliver, (self.batch, self.inbox, self.cost)
+
+
+def _deliver(batch: Any, inbox: int, cost: BatchCost) -> Any:
+    costs = inboxes.get(inbox)
+    if costs is not None:
+        costs.add(cost)
+    return batch
+
+
+class WorkerStart:
+    """A `worker_init_fn` that goes on to call the user's.
+
+    A scheduler or Ctrl-C signals the whole process group. While `shielded` is set, workers ignore
+    that, so that the parent can finish its step and save.
+    """
+
+    def __init__(self, loader: Any, stacks_path: str | None) -> None:
+        self.shielded = multiprocessing.RawValue('b', 1)
+        self._init, self._collate = loader.worker_init_fn, loader.collate_fn
+        self._stacks_path = stacks_path
+
+    def __call__(self, worker_id: int) -> None:
+        Collate.code = code_of(self._collate)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, self._on_term)
+        signal.signal(DUMP_SIGNAL, signal.SIG_IGN)
+        if self._stacks_path:
+            with suppress(OSError):
+                flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+                faulthandler.register(DUMP_SIGNAL, os.open(self._stacks_path, flags, 0o600))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _HELD)
+        if self._init is not None:
+            self._init(worker_id)
+
+    def _on_term(self, number: int, frame: Any) -> None:
+        if not self.shielded.value:
+            os._exit(0)
+
+
+@contextmanager
+def signals_held() -> Iterator[None]:
+    """Workers inherit the mask, so no signal reaches one before its handlers are in place."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _HELD)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def stop(iterator: Any, at_once: bool) -> None:
+    """End an iterator's workers, and leave none behind even if one is stuck."""
+    if iterator._worker_pids_set:  # or torch would raise, on seeing them die
+        signal_handling._remove_worker_pids(id(iterator))
+        iterator._worker_pids_set = False
+    if at_once:
+        for worker in iterator._workers:
+            worker.kill()
+        # A worker may die holding the lock of this event, which torch is about to set.
+        iterator._workers_done_event = threading.Event()
+    iterator._shutdown_workers()
+    for worker in iterator._workers:
+        if worker.is_alive():
+            worker.kill()
+            worker.join()

@@ -1,0 +1,118 @@
+"""Writing checkpoints in the background, from a true copy of the state."""
+
+import io
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine import fileio
+
+from runner_pkg import files
+from runner_pkg.errors import CheckpointError
+from runner_pkg.state.store import is_remote
+
+_POOLED_BYTES = 1 << 16
+
+
+class Buffers:
+    """A `copy` for `Flattener`. Its large buffers serve every save: fresh memory is slow to fill."""
+
+    def __init__(self) -> None:
+        self._free: defaultdict[Any, list[torch.Tensor]] = defaultdict(list)
+        self._used: list[tuple[Any, torch.Tensor]] = []
+        self._copies: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.detach()
+        if tensor.layout != torch.strided or tensor.is_quantized or not tensor.numel():
+            return tensor.cpu().clone()
+        layout = (tensor.shape, tensor.stride(), tensor.dtype)
+        identity = (tensor.device, tensor.data_ptr(), layout)  # tied weights stay one tensor
+        if identity not in self._copies:
+            self._copies[identity] = (tensor, self._buffer(tensor, layout).copy_(tensor))
+        return self._copies[identity][1]
+
+    def _buffer(self, like: torch.Tensor, layout: Any) -> torch.Tensor:
+        if like.nbytes < _POOLED_BYTES:
+            return torch.empty_like(like, device='cpu')
+        free = self._free[layout]
+        buffer = free.pop() if free else torch.empty_like(like, device='cpu')
+        self._used.append((layout, buffer))
+        return buffer
+
+    def reserve(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Make, and touch, a buffer for each of `tensors`."""
+        for like in {tensor.data_ptr(): tensor for tensor in tensors}.values():
+            if like.layout == torch.strided and like.nbytes >= _POOLED_BYTES:
+                buffer = self._buffer(like, (like.shape, like.stride(), like.dtype))
+                # Through numpy, because torch would start a second pool of threads.
+                as_bytes = torch.empty(0, dtype=torch.uint8).set_(buffer.untyped_storage())
+                as_bytes.numpy().fill(0)
+        self.recycle()
+
+    def forget_sources(self) -> None:
+        self._copies.clear()
+
+    def recycle(self) -> None:
+        for layout, buffer in self._used:
+            self._free[layout].append(buffer)
+        self._used.clear()
+
+
+def write_checkpoint(content: Any, path: str, backend_args: Any = None) -> None:
+    try:
+        if is_remote(path):
+            data = io.BytesIO()
+            torch.save(content, data)
+            fileio.put(data.getvalue(), path, backend_args=backend_args)
+            return
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        with files.replacing(Path(path), durable=True) as file:
+            torch.save(content, file)
+    except (OSError, RuntimeError) as error:
+        # torch reports a failed write as a RuntimeError, with the system's reason behind it.
+        cause = error if isinstance(error, OSError) else error.__context__
+        reason = cause.strerror if isinstance(cause, OSError) and cause.strerror else error
+        raise CheckpointError(
+            f'Could not write {path}: {reason}. Earlier checkpoints are untouched.'
+        ) from error
+
+
+class Writer:
+    """Runs jobs in order, off the training thread. After a failure it drops those still queued."""
+
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+
+    def submit(self, job: Callable[[], None]) -> None:
+        earlier = self._thread
+
+        def run() -> None:
+            if earlier:
+                earlier.join()
+            try:
+                if self._error is None:
+                    job()
+            except BaseException as error:
+                self._error = error
+
+        # Not a daemon, so that the interpreter waits for it.
+        self._thread = threading.Thread(target=run, name='checkpoint writer')
+        self._thread.start()
+
+    def wait(self) -> None:
+        if self._thread:
+            self._thread.join()
+            self._thread = None
+        error, self._error = self._error, None
+        if error:
+            raise error
+
+    def check(self) -> None:
+        """Raise the error of a job that has failed, without waiting for one that runs."""
+        if self._error:
+            self.wait()

@@ -1,0 +1,143 @@
+"""Ending a run early, at a step boundary that all ranks agree on."""
+
+import math
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from runner_pkg.distributed import comm
+from runner_pkg.errors import NonFiniteError
+from runner_pkg.timeline.recorder import Timeline
+
+ROUND_S = 0.1
+_ECHO_S = 0.05
+
+
+class Halt(BaseException):
+    """Unwinds the loops after a stop. `signal` is 0 if the run ends cleanly."""
+
+    def __init__(self, reason: str, signal: int = 0, save: bool = True) -> None:
+        super().__init__(reason, signal, save)
+        self.reason, self.signal, self.save = reason, signal, save
+
+
+class Stopper:
+    """The loop calls `check` once `iter` reaches `check_at`."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self.check_at: float = math.inf
+        self.wanted: Halt | None = None
+        self.failure: str | None = None
+        self._timeline = timeline
+        self._many = comm.world_size() > 1
+        self._round: tuple[Any, torch.Tensor] | None = None
+        self._last_round = (0, perf_counter())
+        self._interrupted_at: float | None = None
+        if self._many:
+            self._group = comm.side_group('stopping')
+            self.check_at = 0
+
+    def request(self, halt: Halt) -> None:
+        if self.wanted is None or halt.signal:
+            self.wanted = halt
+        if not self._many:
+            self.check_at = 0
+
+    def fail(self, message: str) -> None:
+        self.failure = self.failure or message
+        if not self._many:
+            self.check_at = 0
+
+    def check(self, step: int) -> None:
+        """Raise if it is time to stop.
+
+        Ranks post their wish in the background and read the answer a round later, when it has
+        long arrived, so agreeing blocks no step. The length of a round travels with it.
+        """
+        if not self._many:
+            self.agree()
+            return
+        with self._timeline.billing(self._timeline.ranks):
+            stop, steps = self._finish_round()
+            if not stop:
+                now, (then_step, then) = perf_counter(), self._last_round
+                # Rounds grow by doubling, because the first steps say little about the rest.
+                fitting = ROUND_S * (step - then_step) / (now - then)
+                proposal = max(1, min(int(fitting), 2 * steps))
+                wish = torch.tensor([int(bool(self.wanted or self.failure)), -proposal])
+                work = dist.all_reduce(wish, dist.ReduceOp.MAX, self._group, async_op=True)
+                self._round, self._last_round = (work, wish), (step, now)
+                self.check_at = step + steps
+        if stop:
+            self.agree()
+
+    def _finish_round(self) -> tuple[bool, int]:
+        if self._round is None:
+            return False, 1
+        (work, wish), self._round = self._round, None
+        work.wait()
+        stop, steps = wish.tolist()
+        return bool(stop), -steps
+
+    def agree(self) -> None:
+        """Ask all ranks now, and raise on each if any wants to stop. For rare moments only."""
+        self.refuse_if_failed(together=True)
+        wishes = [wish for wish in self._ask(self.wanted) if wish]
+        if wishes:
+            self.wanted = None
+            raise max(wishes, key=lambda wish: wish.signal)
+
+    def refuse_if_failed(self, *, together: bool) -> None:
+        failures = self._ask(self.failure) if together else [self.failure]
+        for rank, failure in enumerate(failures):
+            if failure:
+                raise NonFiniteError(f'On rank {rank}: {failure}' if failures[1:] else failure)
+
+    def _ask(self, value: Any) -> list[Any]:
+        if not self._many:
+            return [value]
+        with self._timeline.billing(self._timeline.ranks):
+            return comm.all_gather(value)
+
+    def close(self) -> None:
+        self._finish_round()
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        owner = os.getpid()
+        before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+
+        def on_signal(number: int, frame: Any) -> None:
+            if os.getpid() != owner:  # a process that user code forked: act as if we were not here
+                signal.signal(number, before[signal.Signals(number)] or signal.SIG_DFL)
+                signal.raise_signal(number)
+                return
+            if number == signal.SIGINT:
+                self._interrupted()
+            self.request(Halt(signal.Signals(number).name, number))
+
+        for number in before:
+            signal.signal(number, on_signal)
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _interrupted(self) -> None:
+        if self._interrupted_at is None:
+            self._interrupted_at = perf_counter()
+            os.write(2, b'\nFinishing this step and saving. Press Ctrl-C again to stop at once.\n')
+        # A launcher may pass on the Ctrl-C that the terminal has already sent to us.
+        elif not self._many or perf_counter() - self._interrupted_at > _ECHO_S:
+            raise KeyboardInterrupt

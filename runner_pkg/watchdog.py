@@ -1,0 +1,110 @@
+"""Saying what a run is doing when it hangs. It only reports; it never ends a run."""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import orjson
+import torch.distributed as dist
+
+from runner_pkg.distributed import comm
+from runner_pkg.state.workers import DUMP_SIGNAL
+
+LEAST_S = 60.0
+FIRST_STEP_S = 600.0
+TIMES_USUAL = 20
+
+
+class Watchdog:
+    """`limit_s` of None means `TIMES_USUAL` times the mean step, and at least `LEAST_S`."""
+
+    def __init__(self, runner: Any, limit_s: float | None) -> None:
+        self._runner, self._timeline, self._limit_s = runner, runner.timeline, limit_s
+        self._stacks = Path(runner.log_dir, f'.worker_stacks_{comm.rank()}')
+        self._done = threading.Event()
+        self._main = threading.get_ident()
+        self._poll_s = min(1.0, (limit_s or LEAST_S) / 4)
+        self._first_step = self._timeline.steps
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        for stream in self._runner.streams().values():
+            stream.stacks_path = str(self._stacks)
+        thread = threading.Thread(target=self._watch, name='watchdog', daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._done.set()
+            thread.join(timeout=5)
+            self._stacks.unlink(missing_ok=True)
+
+    def _allowed_s(self, working_s: float) -> float:
+        steps = self._timeline.steps - self._first_step
+        if self._limit_s is not None:
+            return self._limit_s
+        return max(LEAST_S, TIMES_USUAL * working_s / steps) if steps else FIRST_STEP_S
+
+    def _watch(self) -> None:
+        began = reported = self._timeline.since
+        while not self._done.wait(self._poll_s):
+            since = self._timeline.since
+            stuck_s = self._timeline.clock() - since
+            if since != reported and stuck_s > self._allowed_s(since - began):
+                reported = since
+                self._runner.logger.error(self._report(stuck_s))
+
+    def _report(self, stuck_s: float) -> str:
+        runner, line = self._runner, self._timeline.current
+        validating = runner.message_hub.get_info('loop_stage') == 'val'
+        stream = runner.streams().get('val' if validating else 'train')
+        doing = line.label + (' (validation)' if validating and line.name != 'validation' else '')
+        lines = [
+            f'Watchdog: no progress for {stuck_s:.1f} s at step {runner.iter + 1}, in {doing}.'
+        ]
+        if comm.world_size() > 1:
+            lines[0] = f'[rank {comm.rank()}] {lines[0]}'
+            with suppress(RuntimeError):  # the store goes down with its rank
+                lines.append(self._who_is_behind(doing, line is self._timeline.ranks))
+        if stream:
+            waiting = line.name in ('data_wait', 'loader_start') or line.label == 'validation data'
+            indices = stream.awaited_indices(in_step=not waiting)
+            if indices is not None:
+                lines.append(f'Indices of the batch: {indices!s:.2000}')
+        frame = sys._current_frames().get(self._main)
+        lines.append('Main thread:\n' + ''.join(traceback.format_stack(frame, limit=25)).rstrip())
+        for pid in stream.worker_pids() if stream and stream.stacks_path else ():
+            lines.append(f'Loader worker {pid}:\n{self._worker_stack(pid)}')
+        return '\n'.join(lines)
+
+    def _worker_stack(self, pid: int) -> str:
+        """Workers answer a signal from C, so this works even if one holds the interpreter lock."""
+        with suppress(OSError):
+            self._stacks.write_bytes(b'')
+            os.kill(pid, DUMP_SIGNAL)
+            for _ in range(20):
+                time.sleep(0.05)
+                if self._stacks.stat().st_size:
+                    return self._stacks.read_text(errors='replace').rstrip()
+        return '  (no answer)'
+
+    def _who_is_behind(self, doing: str, waiting: bool) -> str:
+        """Ranks meet in the rendezvous store, since a collective would hang with the rest."""
+        store = dist.distributed_c10d._get_default_store()
+        step = self._runner.iter + 1
+        store.set(f'watchdog/{comm.rank()}', orjson.dumps([step, waiting, doing]).decode())
+        keys = [f'watchdog/{rank}' for rank in range(comm.world_size())]
+        self._done.wait(3 * self._poll_s)
+        states = [orjson.loads(store.get(key)) if store.check([key]) else None for key in keys]
+        # A report from an earlier step is of an earlier stall.
+        silent = [rank for rank, state in enumerate(states) if not state or state[0] < step - 1]
+        if silent:
+            return f'Behind: rank {silent[0]}, which does not answer; it may be frozen or dead.'
+        rank = min(range(len(states)), key=lambda each: (states[each][1], states[each][0]))
+        return f'Behind: rank {rank}, at step {states[rank][0]}, in {states[rank][2]}.'
