@@ -10,12 +10,12 @@ model = dict(
 # The embeddings, which the output layer shares, and the first three of the six blocks.
 freeze = ['transformer.wte', 'transformer.wpe', 'transformer.h.[012]']
 
-text = dict(type='TextWindows', path=text_file, tokenizer=name, length=64)
+windows = dict(type='TextWindows', path=text_file, tokenizer=name, length=64)
 train_dataloader = dict(
-    dataset=dict(text, split='train'), sampler=dict(type='InfiniteSampler'), batch_size=4
+    dataset=dict(windows, split='train'), sampler=dict(type='InfiniteSampler'), batch_size=4
 )
-val_dataloader = dict(dataset=dict(text, split='val'), batch_size=4, num_batch_per_epoch=5)
-test_dataloader = dict(dataset=dict(text, split='val'), batch_size=4)
+val_dataloader = dict(dataset=dict(windows, split='val'), batch_size=4, num_batch_per_epoch=5)
+test_dataloader = dict(dataset=dict(windows, split='val'), batch_size=4)
 
 optim_wrapper = dict(optimizer=dict(type='AdamW', lr=2e-4), clip_grad=dict(max_norm=1.0))
 param_scheduler = dict(type='LinearLR', start_factor=0.1, by_epoch=False, end=5)

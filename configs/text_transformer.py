@@ -5,11 +5,11 @@ text_file = None
 
 model = dict(type='SmallTransformer', width=96, layers=2, length=64)
 
-text = dict(type='TextWindows', path=text_file, length=64)
+windows = dict(type='TextWindows', path=text_file, length=64)
 train_dataloader = dict(
-    dataset=dict(text, split='train'), sampler=dict(type='InfiniteSampler'), batch_size=16
+    dataset=dict(windows, split='train'), sampler=dict(type='InfiniteSampler'), batch_size=16
 )
-val_dataloader = test_dataloader = dict(dataset=dict(text, split='val'), batch_size=32)
+val_dataloader = test_dataloader = dict(dataset=dict(windows, split='val'), batch_size=32)
 
 optim_wrapper = dict(optimizer=dict(type='AdamW', lr=3e-3), clip_grad=dict(max_norm=1.0))
 param_scheduler = [

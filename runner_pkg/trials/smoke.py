@@ -1,0 +1,31 @@
+"""`--smoke`: a few steps, one validation, one save and one resume."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from runner_pkg.runner import Runner
+from runner_pkg.trials.sandbox import PROFILERS, StopAt, sandboxed, shorten
+
+STEPS = 3
+
+
+def smoke(cfg: Any) -> None:
+    with tempfile.TemporaryDirectory(prefix='runner_pkg_smoke_') as folder:
+        trial = sandboxed(cfg, Path(folder))
+        Runner.from_cfg(trial)  # so that the profiler hooks, left out below, are built once too
+        trial = sandboxed(trial, Path(folder), without=PROFILERS)
+        trial.probes = False
+        steps = 0
+        for stop_at in (STEPS + 1, STEPS + 2):
+            runner = Runner.from_cfg(trial)
+            shorten(runner, STEPS, val_batches=2)
+            runner.register_hook(StopAt(stop_at, 'the rehearsal is over', save=not steps))
+            runner.train()
+            steps, trial.resume = runner.iter, 'auto'
+        if runner.test_loop is not None:
+            getattr(runner.test_loop, 'stream', runner.test_loop).limit = 2
+            runner.test()
+    parts = ['a validation'] * (runner.val_loop is not None) + ['a test'] * (runner.test_loop is not None)
+    if runner.rank == 0:
+        print(f'Smoke test passed: {", ".join([f"{steps} steps", *parts])}, a save and a resume.')

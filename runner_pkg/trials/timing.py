@@ -1,0 +1,108 @@
+"""Timing the model and the loader apart."""
+
+import copy
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from statistics import fmean, pstdev
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from runner_pkg import steps
+from runner_pkg.batches import unwrap
+from runner_pkg.errors import InputError
+from runner_pkg.loops import length_of
+from runner_pkg.runner import Runner
+from runner_pkg.timeline.recorder import Line
+from runner_pkg.timeline.shadows import shadowed
+from runner_pkg.trials.sandbox import PROFILERS, sandboxed
+
+FORMAT = 1
+NAMES = ('test_fw_time', 'train_fw_time', 'train_bw_time', 'train_fw_bw_time', 'train_loader_time')
+
+
+def _endless(loader: Any) -> Iterator[Any]:
+    while True:
+        empty = True
+        for batch in loader:
+            empty = False
+            yield batch
+        if empty:
+            raise InputError('A loader gives no batch, so there is nothing to time.')
+
+
+def _repeat(work: Callable[[], Any], sync: Callable[[], None], warmup: int, count: int) -> list[float]:
+    times = []
+    for _ in range(warmup + count):
+        sync()
+        began = perf_counter()
+        work()
+        sync()
+        times.append(perf_counter() - began)
+    return times[warmup:]
+
+
+def _time_training(runner: Any, batch: Any, sync: Callable[[], None], warmup: int, count: int) -> Any:
+    """Forward and backward inside the model's own step. The optimizer's time is in neither."""
+    timeline, step = runner.timeline, steps.train_step(runner, runner.settings.get('compile'))
+
+    def synced_clock() -> float:
+        sync()
+        return perf_counter()
+
+    def spent(line: Line) -> float:
+        seconds, line.seconds = line.seconds, 0.0
+        return seconds
+
+    timeline.clock, rows = synced_clock, []
+    runner.model.train()
+    with shadowed(runner.optim_wrapper, timeline, ddp=False, compiled=bool(runner.settings.get('compile'))):
+        for _ in range(warmup + count):
+            fresh = copy.deepcopy(batch)  # a data preprocessor may change it in place
+            with timeline.billing(timeline.forward):
+                step(fresh)
+            rows.append((spent(timeline.forward), spent(timeline.backward)))
+    return zip(*rows[warmup:], strict=True)
+
+
+def measure(cfg: Any, warmup: int, count: int) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory(prefix='runner_pkg_time_') as folder:
+        trial = sandboxed(cfg, Path(folder), without=PROFILERS)
+        trial.log_level = 'ERROR'
+        runner = Runner.from_cfg(trial)
+        if runner.train_loop is None or runner.optim_wrapper is None:
+            raise InputError(f'{cfg.filename}: timing needs train_dataloader, train_cfg and optim_wrapper.')
+        if hasattr(unwrap(runner.model), 'init_weights'):
+            unwrap(runner.model).init_weights()
+        runner.message_hub.update_info_dict(
+            {'iter': 0, 'epoch': 0, 'max_iters': runner.max_iters, 'max_epochs': runner.max_epochs}
+        )
+        device = getattr(torch, runner.device.type)
+        batches = _endless(runner.train_dataloader)
+        batch = next(batches)
+        # Batches that workers made ahead must be used up before the loader's pace shows.
+        ahead = getattr(runner.train_dataloader, 'num_workers', 0) * (getattr(runner.train_dataloader, 'prefetch_factor', 0) or 0)
+        loader = _repeat(lambda: next(batches), lambda: None, warmup + ahead, count)
+        del batches
+        forward, backward = _time_training(runner, batch, device.synchronize, warmup, count)
+        evaluation = runner.val_loop or runner.train_loop
+        sample = next(_endless(evaluation.dataloader))
+        runner.model.eval()
+        with torch.no_grad():
+            test = _repeat(
+                lambda: steps.evaluate(runner, 'val', sample, samples_wanted=False), device.synchronize, warmup, count
+            )
+    both = [a + b for a, b in zip(forward, backward, strict=True)]
+    result: dict[str, Any] = {'format': FORMAT, 'device': str(runner.device), 'steps': count}
+    result.update(spread={}, per_epoch={})
+    for name, times in zip(NAMES, (test, forward, backward, both, loader), strict=True):
+        length = length_of(evaluation.dataloader if name == NAMES[0] else runner.train_dataloader)
+        # With no backward seen, the model calls it itself, and only the sum is known.
+        known = any(backward) or name not in ('train_fw_time', 'train_bw_time')
+        result[name] = fmean(times) if known else None
+        result['spread'][name] = pstdev(times) if known else None
+        result['per_epoch'][name] = fmean(times) * length if known and length else None
+    result['loader_overhead'] = max(0.0, fmean(loader) - fmean(both)) / fmean(both)
+    return result

@@ -1,0 +1,213 @@
+"""Trying changes for real: short trials, each change in turn with the config as it is."""
+
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean, stdev
+from time import monotonic
+from typing import Any
+
+import torch
+
+from runner_pkg.analysis.diagnosis import diagnose
+from runner_pkg.analysis.run import Run
+from runner_pkg.config.load import load_config
+from runner_pkg.config.overrides import put
+from runner_pkg.config.text import copy_tree, to_python
+from runner_pkg.errors import InputError, RunError
+from runner_pkg.hooks.base import Hook
+from runner_pkg.runner import Runner
+from runner_pkg.trials.processes import Outcome, Trial
+from runner_pkg.trials.sandbox import PROFILERS, sandboxed
+
+SAFE_PREFIXES = ('train_dataloader.', 'env_cfg.')
+LEAST_GAIN = 1.03
+WARM_UP = 3
+MAX_ROUNDS = 4
+# Student's t at 97.5%, by degrees of freedom.
+_T = {2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45}
+
+
+@dataclass
+class Change:
+    options: dict[str, Any]
+    predicted: float | None = None
+    before_s: list[float] = field(default_factory=list)
+    after_s: list[float] = field(default_factory=list)
+    error: str | None = None
+
+    @property
+    def text(self) -> str:
+        return ' '.join(f'{key}={value}' for key, value in self.options.items())
+
+    @property
+    def measured(self) -> float | None:
+        return fmean(self.before_s) / fmean(self.after_s) if self.after_s else None
+
+    @property
+    def noise(self) -> float | None:
+        """Half the 95% interval of the speed-up, as a share of it."""
+        count = len(self.after_s)
+        if count < 2:
+            return None
+        spread = math.hypot(*(stdev(each) / fmean(each) for each in (self.before_s, self.after_s)))
+        return _T[2 * count - 2] * spread / math.sqrt(count)
+
+    @property
+    def verdict(self) -> str:
+        if self.error:
+            return f'failed: {self.error}'
+        if self.measured is None or self.noise is None:
+            return 'out of time'
+        if abs(math.log(self.measured)) <= max(self.noise, math.log(LEAST_GAIN)):
+            return 'within the noise'
+        return 'kept' if self.measured > 1 else 'slower'
+
+
+class _Stopwatch(Hook):
+    """Times the steps after warm-up, and ends the trial after `steps` or `seconds`."""
+
+    priority = 'LOWEST'
+    light = True
+
+    def __init__(self, steps: float, seconds: float) -> None:
+        self._steps, self._seconds = steps, seconds
+        self.timed = 0
+        self.began = self.elapsed_s = 0.0
+
+    def after_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None) -> None:
+        warm_up = min(WARM_UP, runner.max_iters // 2) or 1
+        if runner.iter + 1 == warm_up:
+            self.began = self._now(runner)
+        elif runner.iter >= warm_up:
+            self.timed += 1
+            over = self.timed >= WARM_UP and monotonic() - self.began >= self._seconds
+            if over or self.timed >= self._steps or runner.iter + 1 == runner.max_iters:
+                self.elapsed_s = self._now(runner) - self.began
+                runner.halt('the trial is over')
+
+    def _now(self, runner: Any) -> float:
+        getattr(torch, runner.device.type).synchronize()
+        return monotonic()
+
+
+def _trial(path: str, overrides: Sequence[str], options: dict[str, Any], folder: Path, steps: float, seconds: float) -> Any:
+    cfg = load_config(path, overrides)
+    for key, value in options.items():
+        put(cfg._cfg_dict, key.split('.'), value)
+    runner = Runner.from_cfg(sandboxed(cfg, folder, (*PROFILERS, 'ExportHook')))
+    stopwatch = runner.register_hook(_Stopwatch(steps, seconds))
+    runner.train()
+    if not stopwatch.elapsed_s:
+        raise InputError(f'{path}: the run is too short to time.')
+    wrapper = runner.settings['optim_wrapper']
+    traits = {
+        'amp': type(runner.optim_wrapper).__name__ == 'OptimWrapper' and isinstance(wrapper, dict),
+        'images': any(parameter.ndim == 4 for parameter in runner.model.parameters()),
+        'pinned': getattr(runner.train_dataloader, 'pin_memory', True),
+        'compiled': bool(runner.settings.get('compile')),
+    }
+    return stopwatch.timed, stopwatch.elapsed_s / stopwatch.timed, Run.at(folder), traits
+
+
+def candidates(run: Run, traits: dict[str, bool], numerics: bool) -> list[Change]:
+    """The findings' fixes, then settings that no rule can judge and only a trial can."""
+    findings, facts = diagnose(run).findings, run.ranks[0]['facts']
+    changes = [
+        Change(finding.cfg_options, finding.speedup)
+        for finding in findings
+        if finding.cfg_options and all(key.startswith(SAFE_PREFIXES) for key in finding.cfg_options)
+    ]
+    waits = any(finding.cause == 'data_loading' for finding in findings)
+    if waits and facts['loader_in_config'] and not facts['iterable']:
+        if facts['workers']:
+            changes.append(Change({'train_dataloader.prefetch_factor': 8}))
+        elif not any('train_dataloader.num_workers' in change.options for change in changes):
+            options = {'train_dataloader.num_workers': 1, 'train_dataloader.persistent_workers': True}
+            changes.append(Change({**options, 'env_cfg.num_threads': max(1, facts['threads'] - 1)}))
+    if run.ranks[0]['device'] == 'cuda' and facts['loader_in_config'] and not traits['pinned']:
+        changes.append(Change({'train_dataloader.pin_memory': True}))
+    if numerics:
+        changes += [Change({'optim_wrapper.type': 'AmpOptimWrapper'})] * traits['amp']
+        changes += [Change({'channels_last': True})] * traits['images']
+        changes += [Change({'compile': True})] * (not traits['compiled'])
+    return changes
+
+
+class Tuner:
+    """A change that wins stays on for the trials of the next, so the result is measured as a whole."""
+
+    def __init__(self, path: str, overrides: Sequence[str], budget_s: float, say: Callable[[str], None]):
+        self.kept: dict[str, Any] = {}
+        self._path, self._overrides, self._say = path, overrides, say
+        self._budget_s, self._deadline = budget_s, monotonic() + budget_s
+        self._steps: float = math.inf
+
+    def _run(self, options: dict[str, Any], seconds: float, timeout_s: float | None) -> Outcome:
+        folder = Path(tempfile.mkdtemp(prefix='runner_pkg_tune_'))
+        try:
+            arguments = (self._path, self._overrides, options, folder, self._steps, seconds)
+            return Trial(folder / 'output', _trial, *arguments).result(timeout_s)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def run(self, numerics: bool) -> list[Change]:
+        seconds = min(20.0, max(0.5, self._budget_s / 20))
+        self._say('Running the config as it is, to see where its time goes.')
+        first = self._run({}, seconds, None)
+        if first.error:
+            raise (InputError if first.bad_input else RunError)(first.error)
+        self._steps, _, run, traits = first.value
+        for line in diagnose(run).lines():
+            self._say(line)
+        changes = candidates(run, traits, numerics)
+        for index, change in enumerate(changes):
+            share_s = (self._deadline - monotonic()) / (len(changes) - index)
+            self._say(f'[{index + 1}/{len(changes)}] Trying {change.text}')
+            self._try(change, 3 * seconds, monotonic() + share_s)
+            if change.verdict == 'kept':
+                self.kept.update(change.options)
+        return changes
+
+    def _try(self, change: Change, seconds: float, until: float) -> None:
+        round_s = 0.0
+        for number in range(MAX_ROUNDS):
+            began = monotonic()
+            clear = change.verdict in ('kept', 'slower')
+            if began + round_s > (self._deadline if number < 2 else until) or (clear and number > 2):
+                return
+            times = {}
+            for changed in (number % 2 == 1, number % 2 == 0):  # each goes first in turn
+                options = {**self.kept, **change.options} if changed else self.kept
+                outcome = self._run(options, seconds, max(1.0, self._deadline - monotonic()))
+                if outcome.error:
+                    change.error = outcome.error if monotonic() < self._deadline else None
+                    return
+                times[changed] = outcome.value[1]
+            change.before_s.append(times[False])
+            change.after_s.append(times[True])
+            round_s = monotonic() - began
+            self._say(f'  round {number + 1}: {times[False] * 1e3:.1f} ms a step, then {times[True] * 1e3:.1f} ms')
+
+
+def tuned_config(path: str, overrides: Sequence[str], kept: dict[str, Any], output: Path) -> str:
+    """Inherits the user's config. It repeats their overrides, since the trials ran with them."""
+    base = copy_tree(load_config(path)) if overrides else {}
+    given = copy_tree(load_config(path, overrides)) if overrides else {}
+    settings = _changed(base, given)
+    for key, value in kept.items():
+        put(settings, key.split('.'), value)
+    relative = os.path.relpath(Path(path).resolve(), output.resolve().parent)
+    return f'# Written by runner-pkg tune.\n{to_python({"_base_": relative, **settings})}'
+
+
+def _changed(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _changed(old[key], value) if isinstance(value, dict) and isinstance(old.get(key), dict) else value
+        for key, value in new.items()
+        if key not in old or old[key] != value
+    }
