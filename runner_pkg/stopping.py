@@ -96,9 +96,12 @@ class Stopper:
 
     def refuse_if_failed(self, *, together: bool) -> None:
         failures = self._ask(self.failure) if together else [self.failure]
-        for rank, failure in enumerate(failures):
-            if failure:
-                raise NonFiniteError(f'On rank {rank}: {failure}' if failures[1:] else failure)
+        if any(failures):
+            # A NaN spreads with the gradients, so its source is the rank that names the earliest
+            # step. The messages differ only in that number.
+            first = min(filter(None, failures), key=lambda text: (len(text), text))
+            where = f'On rank {failures.index(first)}: ' if failures[1:] else ''
+            raise NonFiniteError(where + first)
 
     def _ask(self, value: Any) -> list[Any]:
         if not self._many:
