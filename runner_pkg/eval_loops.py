@@ -1,6 +1,8 @@
 """Validation and testing. Each sample counts once, however they divide among ranks."""
 
+import itertools
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import mmengine.runner as stock
@@ -60,14 +62,13 @@ class EvalLoop:
         runner, stream, timeline = self.runner, self.stream, self.runner.timeline
         sharded, count = wrappers.is_sharded(runner.model), 0
         starting = timeline.line('validation', 'validation loader start')
-        for batch in stream.batches(starting, timeline.line('validation', 'validation data')):
+        batches = stream.batches(starting, timeline.line('validation', 'validation data'))
+        for batch in self._in_step(batches) if sharded else batches:
             count += self.run_iter(stream.batch - 1, batch)
             if runner.monitor and timeline.since >= runner.monitor.due_at:
                 runner.monitor.keep_alive()
             if runner.stopper.wanted and not sharded:
                 break
-        if sharded:
-            self._keep_in_step()
         return count
 
     def run_iter(self, batch_idx: int, batch: Any) -> int:
@@ -89,12 +90,27 @@ class EvalLoop:
             wanted = bool(self.evaluator.metrics)
             return steps.evaluate(self.runner, self.phase, batch, samples_wanted=wanted)
 
-    def _keep_in_step(self) -> None:
-        """Each FSDP forward needs all ranks, so one with fewer batches makes up the difference."""
-        loader = self.dataloader
-        mine = min(len(loader), self.stream.limit or len(loader))
-        for _ in range(max(comm.all_gather(mine)) - mine):
-            self._forward(loader.collate_fn([loader.dataset[0]]))
+    def _in_step(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Each FSDP forward needs all ranks, so one that has run out repeats a batch, uncounted.
+
+        The ranks ask each other before each batch, because a loader need not know its length.
+        """
+        spare = None
+        for number in itertools.count():
+            batch = next(batches, None)
+            stopping, *having = comm.any_rank(
+                [bool(self.runner.stopper.wanted)]
+                + [batch is not None and rank == comm.rank() for rank in range(comm.world_size())]
+            )
+            if stopping or not any(having):
+                break
+            if number == 0 and not all(having):
+                spare = comm.broadcast(batch, source=having.index(True))
+            if batch is None:
+                self._forward(spare)
+            else:
+                spare = batch
+                yield batch
         for module in self.runner.model.modules():
             if wrappers.is_sharded(module):
                 module.reshard()

@@ -63,6 +63,14 @@ def broadcast(value: T, source: int = 0) -> T:
     return box[0]
 
 
+def any_rank(flags: list[bool]) -> list[bool]:
+    """For each flag, whether any rank has it set."""
+    merged = torch.tensor(flags, dtype=torch.uint8)
+    if world_size() > 1:
+        dist.all_reduce(merged, dist.ReduceOp.MAX, side_group())
+    return [bool(flag) for flag in merged.tolist()]
+
+
 def mean_over_ranks(values: dict[str, float]) -> dict[str, float]:
     """The mean of each value over the ranks that have it."""
     keys = sorted(values)
