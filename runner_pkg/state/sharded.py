@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed import tensor as dtensor
+from torch.distributed.checkpoint.api import CheckpointException
 
 from runner_pkg import files
 from runner_pkg.distributed import comm
@@ -46,18 +47,32 @@ def _checksum(path: Path) -> int:
 
 
 def write(path: Path, index: dict[str, Any], shards: Shards) -> None:
-    """Every rank calls this. The folder takes its name only when it is whole."""
+    """Every rank calls this, and all fail if one does. The folder is named once it is whole."""
     temp = comm.broadcast(files.temp_name(path))
-    dcp.save(shards.tensors, checkpoint_id=temp, process_group=comm.side_group())  # type: ignore[attr-defined]
-    mine = [*temp.glob(f'__{comm.rank()}_*'), *([temp / '.metadata'] * (comm.rank() == 0))]
-    checksums = comm.gather({file.name: _checksum(file) for file in mine})
-    if comm.rank() != 0:
-        return
-    index[OURS]['shards'] = {name: value for part in checksums for name, value in part.items()}
-    if not all((temp / name).exists() for name in index[OURS]['shards']):
-        raise CheckpointError(
-            f'Sharded checkpoints need {path.parent} on a disk that all ranks share.'
-        )
+    problem = None
+    try:
+        dcp.save(shards.tensors, checkpoint_id=temp, process_group=comm.side_group())  # type: ignore[attr-defined]
+    except CheckpointException as error:  # torch raises it on every rank
+        rank, (cause, _) = min(error.failures.items())
+        problem = f'Rank {rank} could not write its part of {path}: {cause}'
+    else:
+        mine = [*temp.glob(f'__{comm.rank()}_*'), *([temp / '.metadata'] * (comm.rank() == 0))]
+        parts = comm.gather({file.name: _checksum(file) for file in mine})
+        index[OURS]['shards'] = {name: value for part in parts for name, value in part.items()}
+        if not all((temp / name).exists() for name in index[OURS]['shards']):
+            problem = f'Sharded checkpoints need {path.parent} on a disk that all ranks share.'
+        elif comm.rank() == 0:
+            try:
+                _publish(temp, path, index)
+            except OSError as error:
+                problem = f'{path} could not be written: {error}'
+        problem = comm.broadcast(problem)
+    if problem:
+        shutil.rmtree(temp, ignore_errors=True)
+        raise CheckpointError(problem)
+
+
+def _publish(temp: Path, path: Path, index: dict[str, Any]) -> None:
     with files.replacing(temp / SHARDED_INDEX, durable=True) as file:
         torch.save(index, file)
     replaced = files.temp_name(path.with_suffix('.old'))
