@@ -1,5 +1,6 @@
 """DDP and FSDP2 around a model, and what an exact resume needs of each."""
 
+import inspect
 import sys
 import weakref
 from collections.abc import Iterator, Mapping
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from mmengine.logging import MMLogger
 from mmengine.model import MMDistributedDataParallel, convert_sync_batchnorm
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -22,12 +24,16 @@ _orders: weakref.WeakKeyDictionary[nn.Module, dict[int, None]] = weakref.WeakKey
 
 
 def wrap(model: nn.Module, device: torch.device, settings: Mapping[str, Any]) -> nn.Module:
-    if settings.get('sync_bn') and device.type != 'cpu':
+    if settings.get('sync_bn') and device.type == 'cpu':
+        MMLogger.get_current_instance().warning(
+            'sync_bn has no effect on the CPU: each rank normalises with its own batch.'
+        )
+    elif settings.get('sync_bn'):
         kind = settings['sync_bn']
         model = convert_sync_batchnorm(model, 'torch' if kind is True else kind)
     if settings.get('fsdp'):
         return _shard(model, device, settings['fsdp'])
-    options = dict(settings.get('model_wrapper_cfg') or {'broadcast_buffers': False})
+    options = dict(settings.get('model_wrapper_cfg') or {_buffer_option(): False})
     wrapper = lookup(MODEL_WRAPPERS, options.pop('type', MMDistributedDataParallel))
     if wrapper is MMDistributedDataParallel and not hasattr(model, 'data_preprocessor'):
         wrapper = DistributedDataParallel
@@ -38,6 +44,12 @@ def wrap(model: nn.Module, device: torch.device, settings: Mapping[str, Any]) ->
     if type(wrapped) in (DistributedDataParallel, MMDistributedDataParallel):
         _watch_bucket_order(wrapped)
     return wrapped
+
+
+def _buffer_option() -> str:
+    """Newer versions of torch have renamed it, and warn about the old name."""
+    known = inspect.signature(DistributedDataParallel.__init__).parameters
+    return 'forward_sync_buffers' if 'forward_sync_buffers' in known else 'broadcast_buffers'
 
 
 def _shard(model: nn.Module, device: torch.device, cfg: Any) -> nn.Module:
