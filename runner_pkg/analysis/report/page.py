@@ -1,0 +1,72 @@
+"""The page: a heading, the findings, and then the evidence."""
+
+import shlex
+from pathlib import Path
+
+from runner_pkg.analysis.diagnosis import Diagnosis
+from runner_pkg.analysis.finding import Finding
+from runner_pkg.analysis.report import times
+from runner_pkg.analysis.report.curves import curves
+from runner_pkg.analysis.report.markup import Html, duration, note, section, tag
+from runner_pkg.analysis.report.operators import operators
+from runner_pkg.analysis.run import Run
+
+_META = Html(
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+    '<meta http-equiv="Content-Security-Policy" '
+    "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+)
+
+
+def render(run: Run, found: Diagnosis) -> str:
+    name = str(run.info.get('name') or run.folder.resolve().name)
+    style = Html(Path(__file__).with_name('style.css').read_text(encoding='utf-8'))
+    main = tag(
+        'main',
+        _heading(name, run, found),
+        _findings(found),
+        times.phases(found),
+        times.over_the_run(run),
+        curves(run.records()),
+        times.layers(found),
+        operators(run.folder),
+        times.ranks(run),
+    )
+    head = tag('head', _META, tag('title', name), tag('style', style))
+    return f'<!doctype html>\n{tag("html", head, tag("body", main), lang="en")}\n'
+
+
+def _heading(name: str, run: Run, found: Diagnosis) -> Html:
+    first, startup_s = run.ranks[0], found.phases['startup']
+    figures = {
+        'Steps': f'{found.steps + found.profiled_steps:,}',
+        'Training': duration(found.train_s) if found.steps else 'not measured',
+        'Per step': duration(found.train_s / found.steps) if found.steps else 'not measured',
+        'Start-up': duration(startup_s) if startup_s else 'not measured',
+        'Processes': f'{first["world_size"]:,} on {first["device"]}',
+    }
+    tiles = (tag('div', tag('dt', key), tag('dd', value)) for key, value in figures.items())
+    state = tag('span', found.state, class_='state', data_state=found.state)
+    return tag('header', tag('h1', name, state), tag('dl', *tiles))
+
+
+def _finding(finding: Finding) -> Html:
+    low, high = finding.speedup_range
+    gain = tag('b', f'{finding.speedup:.2f}×'), f'expected, {low:.2f} to {high:.2f}'
+    text = [tag('h3', finding.summary), tag('p', finding.fix)]
+    if finding.cfg_options:
+        options = shlex.join(f'{key}={value}' for key, value in finding.cfg_options.items())
+        text.append(tag('pre', f'--cfg-options {options}'))
+    return tag('article', tag('div', *gain, class_='gain'), tag('div', *text))
+
+
+def _findings(found: Diagnosis) -> Html:
+    cards = [_finding(finding) for finding in found.findings]
+    cards += [tag('article', tag('h3', trend.summary)) for trend in found.trends]
+    if not found.steps:
+        cards.append(note(found.lines()[0]))
+    elif not found.findings:
+        cards.insert(0, tag('article', tag('h3', 'No bottleneck found.'), class_='healthy'))
+    if found.not_measured:
+        cards.append(note(f'Not measured: {"; ".join(found.not_measured)}.'))
+    return section('Findings', *cards)
