@@ -205,7 +205,8 @@ class EpochBasedTrainLoop(TrainLoop):
     def move_to(self, position: Position) -> None:
         super().move_to(position)
         # With another batch size, the epochs to come have another number of steps.
-        left = (self.max_epochs - self.epoch) * len(self.dataloader) - self.stream.batch
+        left = (self.max_epochs - self.epoch - 1) * len(self.dataloader)
+        left += self.stream.batches_left()
         self.max_iters = self.iter + max(0, left)
 
 

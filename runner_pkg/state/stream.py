@@ -76,6 +76,15 @@ class Stream:
     def samples_per_step(self) -> int:
         return (batch_size_of(self.loader) or 1) * comm.world_size()
 
+    def batches_left(self) -> int:
+        """In this pass. After a change of batch size or ranks, the place may be inside a batch."""
+        size = batch_size_of(self.loader)
+        if not (self._offset_samples and size):
+            return len(self.loader) - self.batch
+        samples = self._offset_samples + self.batch * self.samples_per_step
+        with rng.preserved():
+            return sum(1 for _ in seek(self.loader.batch_sampler, samples, size, comm.world_size()))
+
     def set_epoch(self, epoch: int) -> None:
         for part in (sampler_of(self.loader), self._iterable()):
             if hasattr(part, 'set_epoch'):
