@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any
 
 import mmengine.registry as root
+from mmengine.config import ConfigDict
 from mmengine.registry import DefaultScope, Registry
 
 SCOPE = 'runner_pkg'
@@ -91,7 +92,8 @@ def qualify(value: Any) -> Any:
         return type(value)(qualify(item) for item in value)
     if not isinstance(value, dict):
         return value
-    result = value.copy()
+    # OpenMMLab's models read their nested settings as attributes, as in `test_cfg.mode`.
+    result = ConfigDict() if type(value) is dict else value.copy()
     for key, item in value.items():
         result[key] = qualify(item)
     name = value.get('type')

@@ -27,6 +27,7 @@ _NOISE = (
     'Failed to search registry',
     '`init_weights` of',
     'init_weights of',
+    'is skipped since its requires_grad',
 )
 
 
