@@ -1,0 +1,11 @@
+import time
+
+from mmcv.transforms import BaseTransform
+from mmpretrain.registry import TRANSFORMS
+
+
+@TRANSFORMS.register_module()
+class Dawdle(BaseTransform):
+    def transform(self, results):
+        time.sleep(0.004)
+        return results
