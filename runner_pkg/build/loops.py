@@ -20,8 +20,9 @@ def resolve(phase: str, cfg: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
         if 'by_epoch' in cfg:
             raise ConfigError("give either 'type' or 'by_epoch', not both.")
         loop = find_class(LOOPS, cfg)
-        if loop is getattr(stock, loop.__name__, None) and not isinstance(cfg['type'], str):
-            loop = find_class(LOOPS, {'type': f'runner_pkg.{loop.__name__}'})
+        name = loop.__name__
+        if loop is getattr(stock, name, None) and not isinstance(cfg['type'], str):
+            loop = find_class(LOOPS, {'type': f'runner_pkg.{name}'})
         return loop, arguments
     name = f'{phase.capitalize()}Loop'
     if phase == 'train':

@@ -61,7 +61,7 @@ class RunLogger(MMLogger):  # type: ignore[misc]
         self.console.setFormatter(_Format('%H:%M:%S'))
         self.file = logging.FileHandler(log_file, 'a', 'utf-8', bool(rank), 'backslashreplace')
         self.file.setFormatter(_Format('%Y-%m-%d %H:%M:%S'))
-        self.handlers = [self.console, self.file]
+        self.handlers: list[logging.Handler] = [self.console, self.file]
         for handler in self.handlers:
             handler.setLevel(logging.ERROR if rank else log_level)
         self._once = FilterDuplicateWarning()

@@ -111,9 +111,9 @@ class _Check:
         elif key == 'max_time' or (key == 'watchdog' and not isinstance(value, bool)):
             seconds(key, value)
         elif key == 'launcher' and value not in LAUNCHERS:
-            raise ConfigError(f"there is no launcher '{value}'.{suggest(value, LAUNCHERS)}")
+            raise ConfigError(f"there is no launcher '{value}'.{suggest(str(value), LAUNCHERS)}")
         elif key == 'log_level' and not isinstance(value, int):
-            if not isinstance(logging.getLevelName(value), int):
+            if not isinstance(logging.getLevelName(str(value)), int):
                 raise ConfigError(f"'{value}' is none of DEBUG, INFO, WARNING and ERROR.")
 
     def hooks(self) -> None:

@@ -35,9 +35,13 @@ class _Yaml(yaml.SafeLoader):
 _Yaml.add_implicit_resolver(
     'tag:yaml.org,2002:float', re.compile(r'^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$'), '-+.0123456789'
 )
-_Yaml.add_constructor(
-    'tag:yaml.org,2002:python/tuple', lambda loader, node: tuple(loader.construct_sequence(node))
-)
+
+
+def _tuple(loader: _Yaml, node: Any) -> tuple[Any, ...]:
+    return tuple(loader.construct_sequence(node))
+
+
+_Yaml.add_constructor('tag:yaml.org,2002:python/tuple', _tuple)
 
 
 def _decode(path: str) -> str:

@@ -145,9 +145,9 @@ def ranks(run: Run) -> Html:
     longest = max(sum(by_rank[rank].values()) for rank in shown) or 1
     rows, names = [], dict[str, str]()
     for rank in shown:
-        spent = sorted(by_rank[rank].items(), key=lambda item: _colour(item[0]))
-        names.update({label(name): _colour(name) for name, s in spent if s > longest / 100})
-        pieces = ((s / longest, _colour(name), f'{label(name)} {duration(s)}') for name, s in spent)
+        own = sorted(by_rank[rank].items(), key=lambda item: _colour(item[0]))
+        names.update({label(name): _colour(name) for name, s in own if s > longest / 100})
+        pieces = ((s / longest, _colour(name), f'{label(name)} {duration(s)}') for name, s in own)
         rows.append([f'rank {rank}', bar(*pieces), duration(work[rank])])
     bars = table(('Rank', '', 'Own work per step'), rows)
     return section('Ranks', *parts, bars, legend(names), _spread(by_rank))
