@@ -116,7 +116,7 @@ class EvalLoop:
                 module.reshard()
 
     def _metrics(self, count: int) -> dict[str, Any]:
-        dataset = getattr(self.dataloader, 'dataset', None)
+        dataset: Any = getattr(self.dataloader, 'dataset', None)
         size = len(dataset) if hasattr(dataset, '__len__') else sum(comm.all_gather(count))
         with compat.gathering_in_memory():
             metrics: dict[str, Any] = self.evaluator.evaluate(size)

@@ -31,6 +31,7 @@ class Watchdog:
         self._main = threading.get_ident()
         self._poll_s = min(1.0, (limit_s or LEAST_S) / 4)
         self._first_step = self._timeline.steps
+        self._posted = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -56,6 +57,8 @@ class Watchdog:
         while not self._done.wait(self._poll_s):
             since = self._timeline.since
             stuck_s = self._timeline.clock() - since
+            if since != reported and self._posted:
+                self._withdraw()
             if since != reported and stuck_s > self._allowed_s(since - began):
                 reported = since
                 self._runner.logger.error(self._report(stuck_s))
@@ -95,16 +98,31 @@ class Watchdog:
         return '  (no answer)'
 
     def _who_is_behind(self, doing: str, waiting: bool) -> str:
-        """Ranks meet in the rendezvous store, since a collective would hang with the rest."""
+        """Ranks meet in the rendezvous store, since a collective would hang with the rest.
+
+        The rank behind has entered the fewest collectives. Its phase would not tell, because
+        FSDP and SyncBatchNorm wait for other ranks inside forward.
+        """
         store = dist.distributed_c10d._get_default_store()
-        step = self._runner.iter + 1
-        store.set(f'watchdog/{comm.rank()}', orjson.dumps([step, waiting, doing]).decode())
-        keys = [f'watchdog/{rank}' for rank in range(comm.world_size())]
+        mine = [comm.collectives_entered(), waiting, self._runner.iter + 1, comm.rank(), doing]
+        store.set(_key(comm.rank()), orjson.dumps(mine).decode())
+        self._posted = True
         self._done.wait(3 * self._poll_s)
-        states = [orjson.loads(store.get(key)) if store.check([key]) else None for key in keys]
-        # A report from an earlier step is of an earlier stall.
-        silent = [rank for rank, state in enumerate(states) if not state or state[0] < step - 1]
-        if silent:
-            return f'Behind: rank {silent[0]}, which does not answer; it may be frozen or dead.'
-        rank = min(range(len(states)), key=lambda each: (states[each][1], states[each][0]))
-        return f'Behind: rank {rank}, at step {states[rank][0]}, in {states[rank][2]}.'
+        states = []
+        for rank in range(comm.world_size()):
+            state = store.check([_key(rank)]) and store.get(_key(rank))
+            if not state:
+                return f'Behind: rank {rank}, which reports no stall: it is slow, frozen or dead.'
+            states.append(orjson.loads(state))
+        *_, step, rank, doing = min(states)
+        return f'Behind: rank {rank}, at step {step}, in {doing}.'
+
+    def _withdraw(self) -> None:
+        """So that this stall is not taken for a later one. A deleted key would block a reader."""
+        self._posted = False
+        with suppress(RuntimeError):
+            dist.distributed_c10d._get_default_store().set(_key(comm.rank()), '')
+
+
+def _key(rank: int) -> str:
+    return f'watchdog/{rank}'

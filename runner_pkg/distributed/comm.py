@@ -4,6 +4,7 @@ They travel over a gloo group of their own, so they never queue behind gradients
 accelerator and need no shared disk.
 """
 
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import torch
@@ -37,6 +38,16 @@ def side_group(name: str = 'objects') -> Any:
 
 def forget_groups() -> None:
     _groups.clear()
+
+
+def collectives_entered() -> int:
+    """How many this rank has begun, in the groups whose backend counts them."""
+    count = 0
+    groups: list[Any] = [dist.group.WORLD, *(side for _, side in list(_groups.values()))]
+    for group in groups:
+        with suppress(RuntimeError, AttributeError):
+            count += group._get_sequence_number_for_group()
+    return count
 
 
 def gather(value: T) -> list[T]:

@@ -14,6 +14,7 @@ import psutil
 import torch
 import torch.distributed as dist
 from mmengine.device import get_device
+from torch.distributed.rendezvous import rendezvous
 
 from runner_pkg import files
 from runner_pkg.distributed import comm
@@ -112,8 +113,8 @@ def join(launcher: str, wanted: Any, dist_cfg: Mapping[str, Any]) -> tuple[torch
     timeout = datetime.timedelta(seconds=options.pop('timeout', 1800))
     url = options.pop('init_method', 'env://')
     rank, size = int(os.environ['RANK']), int(os.environ['WORLD_SIZE'])
-    store, _, _ = next(dist.rendezvous(url, rank, size, timeout=timeout))
-    fresh = dist.PrefixStore(f'attempt_{_attempt(store, rank, size)}', store)
+    store, _, _ = next(rendezvous(url, rank, size, timeout=timeout))
+    fresh = dist.PrefixStore(f'attempt_{_attempt(store, rank, size)}', store)  # type: ignore[attr-defined]
     dist.init_process_group(
         backend, store=fresh, rank=rank, world_size=size, timeout=timeout, **options
     )

@@ -134,7 +134,7 @@ def broadcast_state(model: nn.Module, *, only_buffers: bool = False) -> None:
 def _watch_bucket_order(ddp: Any) -> None:
     """Note the order of gradients in the first synced backward, by which DDP lays out buckets."""
     order: dict[int, None] = _orders.setdefault(ddp, {})
-    handles = {}
+    handles: dict[int, Any] = {}
     owner = weakref.proxy(ddp)
 
     def ready(index: int, parameter: torch.Tensor) -> None:
