@@ -1,0 +1,209 @@
+"""What the ranks train, and hooks that watch and disturb them."""
+
+import os
+import signal
+import threading
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from mmengine.evaluator import BaseMetric
+from mmengine.hooks import Hook
+from mmengine.model import BaseModel
+from torch import nn
+
+from runner_pkg.batches import unwrap
+from runner_pkg.distributed import comm
+from runner_pkg.registry import DATASETS, HOOKS, METRICS, MODELS
+
+
+@DATASETS.register_module()
+class Points(torch.utils.data.Dataset):
+    """The first feature is a hundredth of the index, so a batch says which samples it holds."""
+
+    def __init__(self, size=96, slow_rank=None):
+        self.points = torch.randn(size, 6, generator=torch.Generator().manual_seed(1))
+        self.points[:, 0] = torch.arange(size) / 100
+        self.slow_rank = slow_rank
+
+    def __len__(self):
+        return len(self.points)
+
+    def __getitem__(self, index):
+        if comm.rank() == self.slow_rank:
+            time.sleep(0.015)
+        return self.points[index], self.points[index, 1:4].argmax()
+
+
+class Block(nn.Sequential):
+    def __init__(self, noisy):
+        extra = [nn.BatchNorm1d(7), nn.Dropout(0.3)] if noisy else []
+        super().__init__(nn.Linear(7, 7), *extra, nn.Tanh())
+
+
+@MODELS.register_module()
+class Net(nn.Module):
+    """Its width of 7 divides evenly among neither two nor three ranks."""
+
+    def __init__(self, noisy=False, unused=False, slow_rank=None):
+        super().__init__()
+        self.stem = nn.Linear(6, 7)
+        self.blocks = nn.ModuleList([Block(noisy), Block(noisy)])
+        self.head = nn.Linear(7, 3)
+        self.spare = nn.Linear(2, 2) if unused else None
+        self.slow_rank = slow_rank
+
+    def forward(self, points):
+        if comm.rank() == self.slow_rank:
+            time.sleep(0.06)
+        hidden = self.stem(points)
+        for block in self.blocks:
+            hidden = block(hidden)
+        return self.head(hidden)
+
+
+@MODELS.register_module()
+class EngineNet(BaseModel):
+    def __init__(self, **options):
+        super().__init__()
+        self.net = Net(**options)
+
+    def forward(self, points, labels, mode='tensor'):
+        scores = self.net(points)
+        if mode == 'loss':
+            return {'loss': nn.functional.cross_entropy(scores, labels)}
+        return [{'pred': row, 'target': label} for row, label in zip(scores, labels, strict=True)]
+
+
+def indices_in(batch):
+    return (batch[0][:, 0] * 100).round().long().tolist()
+
+
+@METRICS.register_module()
+class Census(BaseMetric):
+    """Changes if a sample is missing, repeated or out of order."""
+
+    default_prefix = 'census'
+
+    def process(self, data_batch, data_samples):
+        self.results += indices_in(data_batch)
+
+    def compute_metrics(self, results):
+        return {'count': len(results), 'in_order': float(results == list(range(len(results))))}
+
+
+def _whole(model):
+    return {
+        key: (value.full_tensor() if hasattr(value, 'full_tensor') else value).clone()
+        for key, value in unwrap(model).state_dict().items()
+    }
+
+
+def _collectives(group):
+    return group._get_sequence_number_for_group()
+
+
+@HOOKS.register_module()
+class Witness(Hook):
+    """Saves what this rank saw, outside the work_dir."""
+
+    priority = 'HIGH'
+
+    def __init__(self, folder):
+        self.folder, self.seen = Path(folder), defaultdict(list)
+
+    def before_train(self, runner):
+        model = runner.model
+        self.seen.update(
+            first_iter=runner.iter,
+            max_iters=runner.max_iters,
+            first_weights=_whole(model),
+            wrapper=type(model).__name__,
+            bucket_bytes=getattr(model, 'bucket_bytes_cap', None),
+            sharded=[name for name, each in model.named_modules() if hasattr(each, 'unshard')],
+            backend=dist.get_backend() if comm.active() else None,
+        )
+        with torch.random.fork_rng():
+            self.seen['noise'] = torch.rand(4).tolist()
+
+    def before_train_iter(self, runner, batch_idx, data_batch=None):
+        self.seen['indices'].append(indices_in(data_batch))
+        if comm.active():
+            self._before = _collectives(dist.group.WORLD)
+            self.seen['exchanges'].append(_collectives(comm.side_group()))
+
+    def after_train_iter(self, runner, batch_idx, data_batch=None, outputs=None):
+        self.seen['losses'].append(outputs['loss'].item())
+        if comm.active():
+            self.seen['collectives'].append(_collectives(dist.group.WORLD) - self._before)
+
+    def after_val_epoch(self, runner, metrics=None):
+        self.seen['metrics'].append(dict(metrics))
+
+    after_test_epoch = after_val_epoch
+
+    def after_train(self, runner):
+        self.seen['weights'] = _whole(runner.model)
+
+    def after_run(self, runner):
+        self.seen.update(last_iter=runner.iter, world_size=runner.world_size)
+        torch.save(dict(self.seen), self.folder / f'seen{runner.rank}.pt')
+
+    def on_exception(self, runner, exception):
+        self.after_run(runner)
+
+
+@HOOKS.register_module()
+class Fault(Hook):
+    """Disturbs one rank before `step`, counted from 1. With a `marker` file it does so once."""
+
+    def __init__(self, kind, rank, step, marker=None):
+        self.kind, self.rank, self.step, self.marker = kind, rank, step, marker
+
+    def before_train_iter(self, runner, batch_idx, data_batch=None):
+        if (runner.rank, runner.iter + 1) != (self.rank, self.step):
+            return
+        if self.marker:
+            if Path(self.marker).exists():
+                return
+            Path(self.marker).touch()
+        getattr(self, self.kind)(runner, data_batch)
+
+    def kill(self, runner, batch):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def terminate(self, runner, batch):
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    def nan(self, runner, batch):
+        batch[0].fill_(float('nan'))
+
+    def throw(self, runner, batch):
+        raise ZeroDivisionError('planted fault')
+
+    def freeze(self, runner, batch):
+        time.sleep(600)
+
+    def stall(self, runner, batch):
+        """Until rank 0's watchdog has named this hook."""
+        log = Path(runner.log_dir, f'{runner.timestamp}.log')
+        deadline = time.monotonic() + 60
+        while 'in hook: Fault' not in log.read_text() and time.monotonic() < deadline:
+            time.sleep(0.1)
+
+
+@HOOKS.register_module()
+class SlowLink(Hook):
+    """Gradients arrive late, as over a slow network."""
+
+    def before_train(self, runner):
+        def reduce(state, bucket):
+            share, arrived = bucket.buffer().div_(runner.world_size), torch.futures.Future()
+            # A timer, because a callback on a finished future would run inside backward.
+            late = threading.Timer(0.06, arrived.set_result, [share])
+            dist.all_reduce(share, async_op=True).get_future().then(lambda _: late.start())
+            return arrived
+
+        runner.model.register_comm_hook(None, reduce)
