@@ -113,7 +113,8 @@ class _Check:
         elif key == 'launcher' and value not in LAUNCHERS:
             raise ConfigError(f"there is no launcher '{value}'.{suggest(str(value), LAUNCHERS)}")
         elif key == 'log_level' and not isinstance(value, int):
-            if not isinstance(logging.getLevelName(str(value)), int):
+            number = logging.getLevelName(str(value))
+            if not isinstance(number, int):
                 raise ConfigError(f"'{value}' is none of DEBUG, INFO, WARNING and ERROR.")
 
     def hooks(self) -> None:
