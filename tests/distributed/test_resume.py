@@ -14,7 +14,7 @@ assert_bit_equal = partial(torch.testing.assert_close, rtol=0, atol=0)
     ('ranks', 'fsdp', 'step'),
     [
         (2, None, 5),
-        (2, True, 5),
+        pytest.param(2, True, 5, marks=slow),
         pytest.param(2, None, 15, marks=slow),
         pytest.param(2, True, 15, marks=slow),
         pytest.param(3, None, 5, marks=slow),
@@ -44,6 +44,7 @@ def test_a_base_model_with_loader_workers_resumes_bit_exactly(job, fsdp):
     assert_bit_equal(resumed.seen(2)['weights'], whole.seen(2)['weights'])
 
 
+@slow
 def test_a_checkpoint_that_only_rank_0_sees_reaches_all(job):
     whole = job(delicate=True).run(2)
     (whole.work_dir / 'iter_5.pth').rename(whole.folder / 'seen_by_0.pth')
