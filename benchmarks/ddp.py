@@ -111,12 +111,13 @@ def measure(args: argparse.Namespace) -> None:
     launch.join('pytorch', 'cpu', {})
     cfg = load_config(str(CONFIG), ['device=cpu', 'log_level=WARNING'])
     cfg.custom_hooks = []
+    epochs = args.epochs or cfg.train_cfg.max_epochs
     cfg.train_cfg.max_epochs = 1
     sides = [by_hand, with_runner]
     for side in sides:  # pays for imports and cold caches
         side(cfg, args.folder / f'{side.__name__}_warm')
-    cfg.train_cfg.max_epochs = args.epochs
-    samples = args.epochs * len(MnistDigits('train'))
+    cfg.train_cfg.max_epochs = epochs
+    samples = epochs * len(MnistDigits('train'))
     held_out = validation_loader(cfg)
     ratios: list[float] = []
     say = print if dist.get_rank() == 0 else lambda *_: None
@@ -145,9 +146,9 @@ def measure(args: argparse.Namespace) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument('--seconds', type=float, default=36, help='take turns for about this long')
-    # Short turns even out the load. They also count the Runner's one-off costs more often.
-    parser.add_argument('--epochs', type=int, default=2, help='in each turn')
+    parser.add_argument('--seconds', type=float, default=42, help='take turns for about this long')
+    # Shorter turns even out the load, but count the Runner's one-off costs more often.
+    parser.add_argument('--epochs', type=int, help="in each turn (default: the config's)")
     parser.add_argument('--folder', type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.folder:
