@@ -21,6 +21,8 @@ setup(
         'mmengine>=0.10.7',
         'numpy>=1.24',
         'torch-tb-profiler>=0.4.3',
+        'tensorboard>=2.12',
+        'pyyaml>=6',
         'orjson>=3.9',
         'psutil>=5.9',
         'rich>=13',
@@ -28,7 +30,7 @@ setup(
     ],
     extras_require={
         'examples': ['mlxtend>=0.23', 'pillow>=10'],
-        'visdom': ['visdom>=0.2.4'],
+        'visdom': ['visdom>=0.3; python_version >= "3.12"'],
         'transformers': ['transformers>=4.40', 'huggingface_hub>=0.24'],
         'bench': ['pytorch-ignite', 'lightning'],
         'dev': [

@@ -89,6 +89,14 @@ def count_from(wrapper: Any, step: int, max_steps: int) -> None:
     wrapper._remainder_counts = max_steps % accumulation(wrapper)
 
 
+def extend_schedule(scheduler: Any, old_end: int | None) -> None:
+    """A scheduler makes no update at its `end`. If the end has moved on, make that update now."""
+    at_old_end = old_end is not None and getattr(scheduler, '_global_step', None) == old_end
+    if at_old_end and scheduler.end > old_end and not getattr(scheduler, 'need_val_args', False):
+        scheduler._global_step -= 1
+        scheduler.step()
+
+
 def hook_state(hook: Any) -> Any:
     """A hook's state, or None. EarlyStoppingHook has some but does not offer it."""
     if hasattr(hook, 'state_dict'):

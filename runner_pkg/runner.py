@@ -58,7 +58,7 @@ class Runner:
         self.monitor: Any = None
         self.earlier_folders: list[str] = []
         self._train_loop: Any = None
-        self._load_from = self.settings.get('load_from')
+        self._load_from: Any = self.settings.get('load_from')
         self._resume = self.settings.get('resume') or False
         self._has_loaded = False
         self._dispatcher = Dispatcher(self, self.timeline)
@@ -268,7 +268,11 @@ class Runner:
     hooks = property(lambda self: self._dispatcher.hooks)
 
     def streams(self) -> dict[str, Stream]:
-        built = [self._train_loop, vars(self).get('val_loop'), vars(self).get('test_loop')]
+        built: list[Any] = [
+            self._train_loop,
+            vars(self).get('val_loop'),
+            vars(self).get('test_loop'),
+        ]
         return {loop.stream.name: loop.stream for loop in built if hasattr(loop, 'stream')}
 
     def position(self) -> Position:
@@ -314,7 +318,9 @@ class Runner:
         by_epoch: bool = True,
         backend_args: Any = None,
     ) -> None:
-        """Save now, and return when the file is safe. The runner knows its place without `by_epoch`."""
+        """Save now, and return when the file is safe. The runner knows its place without
+        `by_epoch`.
+        """
         request = SaveRequest(
             os.path.join(out_dir, filename),
             latest=False,
@@ -384,6 +390,9 @@ class Runner:
         self.timeline.switch(self.timeline.startup)
         services.make_current(self.logger, self.message_hub, self.default_scope)
         self._dispatcher.rebuild()
+        self.logger.debug('Hooks: %s', ', '.join(type(hook).__name__ for hook in self.hooks))
+        if self.rank == 0 and self.logger.file.stream is None:  # mmengine writes to it directly
+            self.logger.file.stream = self.logger.file._open()
         try:
             yield
         except BaseException as error:

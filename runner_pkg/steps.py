@@ -31,9 +31,10 @@ def train_step(runner: Any, compile_cfg: Any) -> Step:
         if compile_cfg:
             model.train_step = torch.compile(model.train_step, **options)
 
-        def step(batch: Any) -> Any:
+        def own_step(batch: Any) -> Any:
             return runner.model.train_step(batch, optim_wrapper=runner.optim_wrapper)
 
+        step: Step = own_step
     else:
         step = _plain_step(runner, torch.compile(model, **options) if compile_cfg else None)
     if not is_sharded(model):
@@ -150,7 +151,9 @@ _TARGETS = ('labels', 'label', 'target', 'targets', 'y')
 
 
 def _field(holder: Any, names: tuple[str, ...]) -> Any:
-    get = holder.get if isinstance(holder, Mapping) else lambda name: getattr(holder, name, None)
+    get: Any = (
+        holder.get if isinstance(holder, Mapping) else lambda name: getattr(holder, name, None)
+    )
     return next((get(name) for name in names if get(name) is not None), None)
 
 

@@ -80,13 +80,19 @@ class RunnerTestCase(unittest.TestCase):
     def setUp(self) -> None:
         self.temp_dir = tempfile.TemporaryDirectory()
         self.addCleanup(self.temp_dir.cleanup)
-        toys = {registry.MODELS: ToyModel, registry.DATASETS: ToyDataset, registry.METRICS: ToyMetric}
+        toys = {
+            registry.MODELS: ToyModel,
+            registry.DATASETS: ToyDataset,
+            registry.METRICS: ToyMetric,
+        }
         for kind, toy in toys.items():
             if kind.module_dict.setdefault(toy.__name__, toy) is toy:
                 self.addCleanup(kind.module_dict.pop, toy.__name__, None)
         for manager in (MMLogger, MessageHub, Visualizer, registry.DefaultScope):
             self.addCleanup(setattr, manager, '_instance_dict', manager._instance_dict.copy())
-        self.epoch_based_cfg = self._config('DefaultSampler', by_epoch=True, max_epochs=2, val_interval=1)
+        self.epoch_based_cfg = self._config(
+            'DefaultSampler', by_epoch=True, max_epochs=2, val_interval=1
+        )
         self.iter_based_cfg = self._config('InfiniteSampler', by_epoch=False, max_iters=12)
         self.iter_based_cfg.log_processor = {'by_epoch': False}
         self.iter_based_cfg.default_hooks.checkpoint = {
@@ -114,7 +120,10 @@ class RunnerTestCase(unittest.TestCase):
             cfg[f'{phase}_cfg'] = train_cfg if trains else {}
             cfg[f'{phase}_dataloader'] = {
                 'dataset': {'type': 'ToyDataset'},
-                'sampler': {'type': train_sampler if trains else 'DefaultSampler', 'shuffle': trains},
+                'sampler': {
+                    'type': train_sampler if trains else 'DefaultSampler',
+                    'shuffle': trains,
+                },
                 'batch_size': 3,
                 'num_workers': 0,
             }

@@ -15,12 +15,12 @@ from runner_pkg.build import environment
 from runner_pkg.build.model import apply_memory_options
 from runner_pkg.config.keys import seconds
 from runner_pkg.config.text import RunConfig, copy_tree
-from runner_pkg.redact import redact
 from runner_pkg.distributed import comm, launch, wrappers
 from runner_pkg.errors import RunError
 from runner_pkg.loops import TrainLoop
 from runner_pkg.monitor import Monitor, StageClock
 from runner_pkg.profiling.requests import Requests
+from runner_pkg.redact import redact
 from runner_pkg.state import resuming, rng, snapshot
 from runner_pkg.state.finite import LossGuard
 from runner_pkg.state.lock import locked
@@ -70,13 +70,14 @@ class Training:
         runner, source = self._runner, self._runner.resume_source()
         model = unwrap(runner.model)
         trained = runner.iter > 0 and not isinstance(runner._resume, str)  # a second `train()`
-        if not (trained or runner._has_loaded or wrappers.is_sharded(model)):
-            if hasattr(model, 'init_weights'):
-                with runner.logger.file_only():
-                    model.init_weights()
-                wrappers.broadcast_state(model)
         if trained:
             return True
+        if hasattr(model, 'init_weights') and not (
+            runner._has_loaded or wrappers.is_sharded(model)
+        ):
+            with runner.logger.file_only():
+                model.init_weights()
+            wrappers.broadcast_state(model)
         apply_memory_options(model, runner.settings)
         if runner.rank and not runner._randomness_cfg.get('diff_rank_seed'):
             # Equal seeds built equal weights and data. From here each rank has its own noise.

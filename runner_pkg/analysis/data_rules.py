@@ -12,6 +12,7 @@ HEAVY_SHARE = 0.15  # below this, making a batch is a normal part of a step
 HANDOVER_S = 0.0006  # what passing one batch from a worker costs, on each side
 WORKER_START_S = 0.025
 MAX_WORKERS = 16
+USEFUL_PART = 0.7
 COMPUTE = ('forward', 'backward', 'optimizer')
 
 
@@ -95,13 +96,17 @@ def _saving_with(run: Evidence, batch: Batch, workers: int, efficiency: float) -
     # Nothing overlaps the first batch of a pass, and the first pass's was one-off already.
     fills_s = (passes - 1) * batch.total_s * (1 - 1 / (workers + 1))
     starts_s = (workers - run.facts['workers']) * WORKER_START_S
-    return now_s - step_s * run.steps - fills_s - starts_s
+    return float(now_s - step_s * run.steps - fills_s - starts_s)
 
 
 def data_loading(run: Evidence) -> list[Finding]:
     facts, batch = run.facts, batch_cost(run)
     spent_s = run.seconds('data_wait') + run.seconds('loader_start') - _restart_s(run, batch)
-    if spent_s < run.train_s * (1 - 1 / MIN_SPEEDUP) or batch.total_s < 2 * HANDOVER_S:
+    if spent_s < run.train_s * (1 - 1 / MIN_SPEEDUP):
+        return []
+    if facts['workers'] and run.seconds('data_wait') / run.steps > 1.5 * batch.total_s:
+        return _handover(run, batch, spent_s)
+    if batch.total_s < 2 * HANDOVER_S:
         return []
     where, part = culprit(run, batch)
     computes = batch.cpu_s >= batch.blocked_s
@@ -138,6 +143,21 @@ def data_loading(run: Evidence) -> list[Finding]:
         why = 'More workers help only if the dataset divides itself among them.'
     fix = f'{why} Make {where.split(" (")[0]} cheap: cache its results, or do it once ahead.'
     return run.finding('data_loading', where, spent_s, about(saving_s), summary, fix)
+
+
+def _handover(run: Evidence, batch: Batch, spent_s: float) -> list[Finding]:
+    """The loop waits longer for a batch than a worker takes to make it."""
+    if spent_s < HEAVY_SHARE * run.train_s:
+        return []
+    return run.finding(
+        'data_loading',
+        'passing batches from the workers',
+        spent_s,
+        about(spent_s - batch.total_s * run.steps, 0.2),
+        'goes to waiting for batches that take longer to pass from a worker than to make.',
+        'Load without workers, or stack each field into one tensor in collate_fn.',
+        {'train_dataloader.num_workers': 0} if run.facts['loader_in_config'] else None,
+    )
 
 
 def _restart_s(run: Evidence, batch: Batch) -> float:
@@ -197,6 +217,3 @@ def thread_contention(run: Evidence) -> list[Finding]:
         f'Give the model {threads} thread{"s" * (threads > 1)}.',
         {'env_cfg.num_threads': threads},
     )
-
-
-USEFUL_PART = 0.7

@@ -6,8 +6,8 @@ from statistics import median_low
 from typing import Any
 
 from runner_pkg.analysis.data_rules import (
-    culprit,
     batch_cost,
+    culprit,
     data_loading,
     loader_startup,
     thread_contention,
@@ -15,7 +15,8 @@ from runner_pkg.analysis.data_rules import (
 from runner_pkg.analysis.evidence import SHARED, WAITING, Evidence, about
 from runner_pkg.analysis.finding import Finding
 
-# Validation, checkpoints and gradient traffic are wanted. They are findings only above these shares.
+# Validation, checkpoints and gradient traffic are wanted. They are findings only above these
+# shares.
 VALIDATION_SHARE = 0.15
 CHECKPOINT_SHARE = 0.08
 COMMUNICATION_SHARE = 0.2
@@ -36,7 +37,8 @@ def hooks(run: Evidence) -> list[Finding]:
             continue
         path = run.facts['hooks'].get(name, {}).get('path')
         fix = f'Remove it{f" ({path})" if path else ""}, run it less often, or make it cheaper.'
-        saving_s = seconds * (1 + 1 / run.steps)
+        first_step_s = run.first['train'].get(line, 0.0) - run.first['steady'].get(line, 0.0)
+        saving_s = seconds + min(first_step_s, seconds / run.steps)
         findings += run.finding('hook', name, seconds, about(saving_s), f'goes to {name}.', fix)
     return findings
 
@@ -95,8 +97,8 @@ def checkpoint(run: Evidence) -> list[Finding]:
 
 def garbage_collection(run: Evidence) -> list[Finding]:
     seconds, by_line = run.seconds('garbage_collection'), run.first['garbage_by_line']
-    # One or two full passes over what the imports left behind are start-up, and happen once.
-    if not by_line or seconds < 0.3:
+    # One full pass over what the imports left behind is start-up, and happens once.
+    if not by_line or seconds < 2.5 * run.first.get('longest_collection_s', 0):
         return []
     line = max(by_line, key=lambda name: by_line[name])
     where = line.removeprefix('hook:')
@@ -136,7 +138,10 @@ def straggler(run: Evidence) -> list[Finding]:
         f'rank {slowest["rank"]}: {phase}',
         excess_s,
         about(excess_s, 0.2),
-        f'goes to waiting for rank {slowest["rank"]} (on {slowest["host"]}), which is slow in {phase}.',
+        (
+            f'goes to waiting for rank {slowest["rank"]} (on '
+            f'{slowest["host"]}), which is slow in {phase}.'
+        ),
         'Even out the work, or check that machine.',
     )
 

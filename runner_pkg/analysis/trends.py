@@ -49,7 +49,10 @@ def _slowdown(series: list[list[float]]) -> list[Trend]:
     if min(late) < SLOWDOWN * before:
         return []
     since, after = int(points[_onset(points)][0]), median(late)
-    summary = f'Steps grow slower from about step {since}: {before * 1e3:.3g} ms, now {after * 1e3:.3g} ms.'
+    summary = (
+        f'Steps grow slower from about step {since}: {before * 1e3:.3g} '
+        f'ms, now {after * 1e3:.3g} ms.'
+    )
     return [Trend('step_time', since, before, after, summary)]
 
 

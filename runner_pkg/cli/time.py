@@ -27,7 +27,9 @@ def run(args: argparse.Namespace) -> int:
     print(f'{result["steps"]} steps on {result["device"]}: mean and standard deviation')
     for name in NAMES:
         step, spread, epoch = result[name], result['spread'][name], result['per_epoch'][name]
-        text = 'not measured' if step is None else f'{step * 1e3:9.3f} +- {spread * 1e3:.3f} ms a step'
+        text = (
+            'not measured' if step is None else f'{step * 1e3:9.3f} +- {spread * 1e3:.3f} ms a step'
+        )
         print(f'{name:18} {text:34}' + ('' if epoch is None else f'{epoch:10.2f} s an epoch'))
     print(f'Loader overhead: {result["loader_overhead"]:.0%} of forward and backward')
     return 0

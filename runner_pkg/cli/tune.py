@@ -14,8 +14,12 @@ MARK = b'# Written by runner-pkg tune.'
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config(parser)
     parser.add_argument('--budget', default='3m', help="time to spend, as '90s' (default: 3m)")
-    parser.add_argument('--numerics', action='store_true', help='also try AMP, channels-last and compile')
-    parser.add_argument('-o', '--output', type=Path, help='the config to write (default: NAME_tuned.py)')
+    parser.add_argument(
+        '--numerics', action='store_true', help='also try AMP, channels-last and compile'
+    )
+    parser.add_argument(
+        '-o', '--output', type=Path, help='the config to write (default: NAME_tuned.py)'
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -26,10 +30,14 @@ def run(args: argparse.Namespace) -> int:
     output = args.output or config.with_name(f'{config.stem}_tuned.py')
     if output.suffix != '.py':
         raise InputError(f'{output}: the name must end in .py.')
-    if output.exists() and (output.resolve() == config.resolve() or not output.read_bytes().startswith(MARK)):
+    if output.exists() and (
+        output.resolve() == config.resolve() or not output.read_bytes().startswith(MARK)
+    ):
         raise InputError(f'{output} exists and is yours. Choose another name with --output.')
     files.check_writable(output.parent, '--output')
-    tuner = Tuner(args.config, args.cfg_options, seconds('--budget', args.budget), partial(print, flush=True))
+    tuner = Tuner(
+        args.config, args.cfg_options, seconds('--budget', args.budget), partial(print, flush=True)
+    )
     changes = tuner.run(args.numerics)
     if changes:
         print(f'\n{"Predicted":11}{"Measured":17}{"Result":18}Change')
@@ -40,7 +48,10 @@ def run(args: argparse.Namespace) -> int:
         print(f'{predicted:11}{measured:17}{change.verdict:17} {change.text}')
     if not tuner.kept:
         more = '' if args.numerics else ' --numerics also tries AMP, channels-last and compile.'
-        print(f'{"No change won" if changes else "There is no safe change to try"}, so nothing is written.{more}')
+        print(
+            f'{"No change won" if changes else "There is no safe change to try"}, '
+            f'so nothing is written.{more}'
+        )
         return 0
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text(tuned_config(args.config, args.cfg_options, tuner.kept, output), 'utf-8')

@@ -47,14 +47,14 @@ class _Writer:
             keys = [f'{key}=' if named else f'{self.value(key, 0)}: ' for key in value]
             pairs = zip(keys, value.values(), strict=True)
             items = [key + self.value(item, indent + 4, len(key)) for key, item in pairs]
-            return _wrapped(*(('dict(', ')') if named else '{}'), items, indent, used)
+            opening, closing = ('dict(', ')') if named else ('{', '}')
+            return _wrapped(opening, closing, items, indent, used)
         if type(value) in (list, tuple, set) and not _holds_data(value):
             items = [self.value(item, indent + 4) for item in value]
             if isinstance(value, tuple):
                 return _wrapped('(', ')', items, indent, used, comma=len(items) == 1)
-            return _wrapped(
-                *('[]' if isinstance(value, list) else ('set([', '])')), items, indent, used
-            )
+            opening, closing = ('[', ']') if isinstance(value, list) else ('set([', '])')
+            return _wrapped(opening, closing, items, indent, used)
         return self._leaf(value)
 
     def _leaf(self, value: Any) -> str:

@@ -20,8 +20,22 @@ from runner_pkg.hooks.top_k_checkpoint_hook import TopKCheckpointHook
 from runner_pkg.hooks.visdom_hook import VisdomHook
 
 __all__ = [
-    'CProfileHook', 'CheckpointHook', 'DiagnosisHook', 'ExportHook', 'Hook', 'IterTimerHook',
-    'LoggerHook', 'ModelComplexityHook', 'NPUProfilerHook', 'ParamSchedulerHook', 'PrintReportHook',
-    'ProfilerHook', 'ProgressBarHook', 'RuntimeInfoHook', 'StopByThresholdHook', 'TensorboardHook',
-    'TopKCheckpointHook', 'VisdomHook',
+    'CProfileHook',
+    'CheckpointHook',
+    'DiagnosisHook',
+    'ExportHook',
+    'Hook',
+    'IterTimerHook',
+    'LoggerHook',
+    'ModelComplexityHook',
+    'NPUProfilerHook',
+    'ParamSchedulerHook',
+    'PrintReportHook',
+    'ProfilerHook',
+    'ProgressBarHook',
+    'RuntimeInfoHook',
+    'StopByThresholdHook',
+    'TensorboardHook',
+    'TopKCheckpointHook',
+    'VisdomHook',
 ]

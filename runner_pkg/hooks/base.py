@@ -62,9 +62,9 @@ class Hook(StockHook):  # type: ignore[misc]
         try:
             yield
         except Exception as error:
-            warned: set[str] = vars(self).setdefault('_warned', set())
+            warned: set[str] = getattr(self, '_warned', set())
             if what not in warned:
-                warned.add(what)
+                self._warned = warned | {what}
                 reason = str(error).strip().split('\n')[0]
                 runner.logger.warning(
                     f'{type(self).__name__} could not {what}: {type(error).__name__}: {reason}'

@@ -48,7 +48,9 @@ class CProfileHook(Hook):
     def before_train(self, runner: RunnerLike) -> None:
         end = self.start + self.profile_times
         if end > runner.max_iters:
-            raise InputError(f'CProfileHook: its window ends at {end}, past max_iters={runner.max_iters}.')
+            raise InputError(
+                f'CProfileHook: its window ends at {end}, past max_iters={runner.max_iters}.'
+            )
         self.path = Path(runner.log_dir, self.out_dir, f'rank{comm.rank()}.prof')
         files.check_writable(self.path.parent, 'CProfileHook out_dir')
         self._steps, self._waiting = 0, True
@@ -84,7 +86,9 @@ class CProfileHook(Hook):
 
     def after_train(self, runner: RunnerLike) -> None:
         if self._waiting:
-            runner.logger.warning(f'CProfileHook recorded nothing: its window (start={self.start}) never ran.')
+            runner.logger.warning(
+                f'CProfileHook recorded nothing: its window (start={self.start}) never ran.'
+            )
         profile, self._profile, self._waiting = self._profile, None, False
         if profile is None or self.path is None:
             return
@@ -97,7 +101,9 @@ class CProfileHook(Hook):
             stats.dump_stats(self.path)
             stats.strip_dirs().sort_stats(self.sort_by).print_stats(self.row_limit)
             rows = '\n'.join(line for line in text.getvalue().splitlines() if line)
-            runner.logger.info(f'Python profile of {self._steps - self.start} steps: {self.path}\n{rows}')
+            runner.logger.info(
+                f'Python profile of {self._steps - self.start} steps: {self.path}\n{rows}'
+            )
 
     def on_exception(self, runner: RunnerLike, exception: BaseException) -> None:
         self.after_train(runner)

@@ -58,7 +58,7 @@ class IterTimerHook(Hook):
         else:  # until one has run, a batch is taken to cost a step less backward and optimizer
             timeline = runner.timeline
             unused_s = timeline.backward.seconds + timeline.optimizer.seconds
-            part = 1 - unused_s / (unused_s + timeline.forward.seconds + self._waited_s)
+            part = 1 - unused_s / (unused_s + timeline.forward.seconds + self._waited_s or 1)
             each_s = (length_of(runner.val_dataloader) or 0) * step_s * part
         return float(each_s * loop.plan.remaining(*loop.progress))
 

@@ -75,7 +75,9 @@ class ProfilerHook(Hook):
         self.max_memory_mb = whole_number('max_memory_mb', max_memory_mb)
         self.with_modules = with_modules
         self.activities = [ProfilerActivity.CPU] * activity_with_cpu
-        self.activities += [ProfilerActivity.CUDA] * (activity_with_cuda and torch.cuda.is_available())
+        self.activities += [ProfilerActivity.CUDA] * (
+            activity_with_cuda and torch.cuda.is_available()
+        )
         self._options = {
             'activities': self.activities,
             'record_shapes': record_shapes,
@@ -123,14 +125,20 @@ class ProfilerHook(Hook):
         self._applies = True
         if self.phase == 'train':
             name = 'max_epochs' if self.by_epoch else 'max_iters'
-            end = self.window.start + max(self.profile_times, self.window.first_cycle * (not self.by_epoch))
+            end = self.window.start + max(
+                self.profile_times, self.window.first_cycle * (not self.by_epoch)
+            )
             if end > getattr(runner, name):
-                raise InputError(f'ProfilerHook: its window ends at {end}, past {name}={getattr(runner, name)}.')
+                raise InputError(
+                    f'ProfilerHook: its window ends at {end}, past {name}={getattr(runner, name)}.'
+                )
         handler = self._parse_trace_config(runner)
         if self.json_trace_path:
             files.check_writable(Path(self.json_trace_path).parent, 'ProfilerHook json_trace_path')
             if Path(self.json_trace_path).is_dir():
-                raise InputError(f'ProfilerHook: json_trace_path {self.json_trace_path} is a folder.')
+                raise InputError(
+                    f'ProfilerHook: json_trace_path {self.json_trace_path} is a folder.'
+                )
         if not self.activities:
             runner.logger.warning('ProfilerHook has no activity to record.')
         self.profiler = Recording(
@@ -149,7 +157,9 @@ class ProfilerHook(Hook):
         handlers.check(cfg)
         if callable(cfg):
             return cfg
-        options = {key: value for key, value in (cfg or handlers.SHORT_TABLE).items() if key != 'type'}
+        options = {
+            key: value for key, value in (cfg or handlers.SHORT_TABLE).items() if key != 'type'
+        }
         if cfg and cfg['type'] == 'tb_trace':
             folder = handlers.tensorboard_folder(runner.log_dir, cfg)
             files.check_writable(folder, 'ProfilerHook dir_name')
@@ -174,7 +184,9 @@ class ProfilerHook(Hook):
         path = handlers.tagged(path, f'rank{comm.rank()}') if comm.rank() else path
         for paths in self._kept[-2:-1]:
             if path in paths and path.exists():
-                paths[paths.index(path)] = path.replace(handlers.tagged(path, f'step{self._named_step}'))
+                paths[paths.index(path)] = path.replace(
+                    handlers.tagged(path, f'step{self._named_step}')
+                )
         self._named_step: int = cycle.first_step
         self._save(cycle, path)
 
@@ -188,13 +200,17 @@ class ProfilerHook(Hook):
             try:
                 job(cycle)
             except Exception as error:
-                runner.logger.error(f'ProfilerHook could not export: {type(error).__name__}: {error}')
+                runner.logger.error(
+                    f'ProfilerHook could not export: {type(error).__name__}: {error}'
+                )
         while self.window.every and len(self._kept) > self.max_traces:
             for path in self._kept.pop(0):
                 path.unlink(missing_ok=True)
         if cycle.steps:
             steps = f'{self.phase} steps {cycle.first_step} to {cycle.first_step + cycle.steps - 1}'
-            runner.logger.info(f'Profiled {steps}.' + ''.join(f' Trace: {p}' for p in self._kept[-1]))
+            runner.logger.info(
+                f'Profiled {steps}.' + ''.join(f' Trace: {p}' for p in self._kept[-1])
+            )
 
     def before_train(self, runner: RunnerLike) -> None:
         self._first_iter, self._first_epoch = runner.iter, runner.epoch
@@ -230,13 +246,22 @@ class ProfilerHook(Hook):
             self.profiler.in_step = True
 
     def _after_iter(
-        self, runner: RunnerLike, batch_idx: int, data_batch: Any = None, outputs: Any = None, mode: str = 'train'
+        self,
+        runner: RunnerLike,
+        batch_idx: int,
+        data_batch: Any = None,
+        outputs: Any = None,
+        mode: str = 'train',
     ) -> None:
         if self.done or mode != self.phase:
             return
         self._eval_steps += mode != 'train'
         count = runner.iter + 1 - self._first_iter if mode == 'train' else self._eval_steps
-        end = math.inf if self.by_epoch or self.window.every else self.window.start + self.window.length
+        end = (
+            math.inf
+            if self.by_epoch or self.window.every
+            else self.window.start + self.window.length
+        )
         if count > end:
             return
         if count < end and self.profiler.recording:
@@ -249,10 +274,16 @@ class ProfilerHook(Hook):
         self._recorded += 1
         full = self.profiler.full
         upcoming = self.profiler.done + 1
-        offset = upcoming - (self._origin or 0) if self.by_epoch else self.window.offset_of(upcoming)
+        offset = (
+            upcoming - (self._origin or 0) if self.by_epoch else self.window.offset_of(upcoming)
+        )
         if (full or self._recorded >= self.window.max_steps) and 0 < offset < self._length:
             self._capped_at = upcoming
-            cap = f'max_memory_mb={self.max_memory_mb}' if full else f'max_steps={self.window.max_steps}'
+            cap = (
+                f'max_memory_mb={self.max_memory_mb}'
+                if full
+                else f'max_steps={self.window.max_steps}'
+            )
             runner.logger.warning(
                 f'ProfilerHook stops recording after {self._recorded} steps, at its cap {cap}. '
                 'Raise that to record more.'

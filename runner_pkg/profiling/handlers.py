@@ -25,15 +25,21 @@ def check(on_trace_ready: Any) -> None:
     if on_trace_ready is None or callable(on_trace_ready):
         return
     if not isinstance(on_trace_ready, Mapping):
-        raise InputError(f'on_trace_ready must be None, a function or a dict, not {on_trace_ready!r}.')
+        raise InputError(
+            f'on_trace_ready must be None, a function or a dict, not {on_trace_ready!r}.'
+        )
     kind = on_trace_ready.get('type')
     if kind not in _KEYS:
         raise InputError(f"on_trace_ready has no type '{kind}'.{suggest(str(kind), _KEYS)}")
     for key in on_trace_ready.keys() - {'type', *_KEYS[kind]}:
-        raise InputError(f"on_trace_ready: {kind} has no argument '{key}'.{suggest(key, _KEYS[kind])}")
+        raise InputError(
+            f"on_trace_ready: {kind} has no argument '{key}'.{suggest(key, _KEYS[kind])}"
+        )
     sort_by, rows = on_trace_ready.get('sort_by'), on_trace_ready.get('row_limit', 1)
     if sort_by is not None and sort_by not in SORT_KEYS:
-        raise InputError(f"on_trace_ready: there is no sort_by '{sort_by}'.{suggest(sort_by, SORT_KEYS)}")
+        raise InputError(
+            f"on_trace_ready: there is no sort_by '{sort_by}'.{suggest(sort_by, SORT_KEYS)}"
+        )
     if not isinstance(rows, int):
         raise InputError(f'on_trace_ready: row_limit must be a whole number, not {rows!r}.')
 

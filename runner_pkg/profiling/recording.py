@@ -130,14 +130,14 @@ class Recording:
             owner.claim(self, lambda: self._end_cycle(keep=False))
             try:
                 self.cycle = Cycle(**self._options)
-                self.cycle.prepare_trace()  # type: ignore[no-untyped-call]
+                self.cycle.prepare_trace()
             except BaseException:
                 owner.release(self)
                 raise
             self._action = Action.WARMUP
             profiled(self._runner, True)
         if action in _RECORDS and not self.recording and self.cycle:
-            self.cycle.start_trace()  # type: ignore[no-untyped-call]
+            self.cycle.start_trace()
             self.cycle.first_step = self.first_step + self.done
             self._ranges = Ranges(timeline_of(self._runner), self._model)
             self._memory = []
@@ -170,8 +170,8 @@ class Recording:
             with warnings.catch_warnings():
                 warnings.simplefilter('ignore')
                 if not recorded:  # one that is only prepared must start before it can stop
-                    cycle.start_trace()  # type: ignore[no-untyped-call]
-                cycle.stop_trace()  # type: ignore[no-untyped-call]
+                    cycle.start_trace()
+                cycle.stop_trace()
         finally:
             torch.autograd.profiler.KinetoStepTracker.erase_step_count('ProfilerStep')
             owner.release(self)

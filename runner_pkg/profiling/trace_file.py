@@ -45,7 +45,11 @@ def polish(exported: Path, unfinished_step: int | None) -> bytes:
             and (e.get('ph') != 'X' or e.get('pid') != host or e['ts'] < began)
         ]
     # A step whose start lay before a validation was opened again after it.
-    spans = [e for e in events if e.get('cat') == 'user_annotation' and e['name'].startswith('ProfilerStep#')]
+    spans = [
+        e
+        for e in events
+        if e.get('cat') == 'user_annotation' and e['name'].startswith('ProfilerStep#')
+    ]
     last = {span['name']: span for span in sorted(spans, key=lambda span: span['ts'])}
     stale = {id(span) for span in spans if last[span['name']] is not span}
     events[:] = [event for event in events if id(event) not in stale]

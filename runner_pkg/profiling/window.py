@@ -28,7 +28,10 @@ class Window:
         max_steps: int | None,
     ) -> None:
         self.by_epoch = by_epoch
-        self.times, self.start = whole_number('profile_times', times), whole_number('start', start, 0)
+        self.times, self.start = (
+            whole_number('profile_times', times),
+            whole_number('start', start, 0),
+        )
         if by_epoch and times > 1:
             raise ConfigError(
                 'profile_times above 1 needs by_epoch=False, which makes it count steps. '

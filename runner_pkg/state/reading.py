@@ -91,7 +91,8 @@ def read_file(path: Path, *, trust: bool = False, peek: bool = False) -> Any:
     version = content.get(OURS, {}).get('format', 0) if isinstance(content, dict) else 0
     if version > FORMAT:
         raise UnsafeCheckpoint(
-            f'{path} has format {version}, and this release reads up to {FORMAT}. Upgrade runner_pkg.'
+            f'{path} has format {version}, and this release reads '
+            f'up to {FORMAT}. Upgrade runner_pkg.'
         )
     return content
 

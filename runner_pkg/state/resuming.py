@@ -107,7 +107,11 @@ def restore(runner: Any, found: Found, *, tell_hooks: bool = True) -> Resumed:
         limit = runner.max_epochs if runner.by_epoch else runner.max_iters
         extended = limit > shared['limit']
         position = Position(**{**shared['position'], **({'stopped': False} if extended else {})})
-        finished = notes.get('finished', False) and not extended
+        # A run that a hook stopped may go on under another config, such as a harder threshold.
+        reopened = position.stopped and describe_changes(
+            content['meta']['cfg'], runner.cfg.redacted_text
+        )
+        finished = notes.get('finished', False) and not extended and not reopened
         generators = ranks[comm.rank()]['rng'] if comm.rank() < len(ranks) else None
         if found.path.parent.resolve() in [f.resolve() for f in runner.store.folders]:
             versions = saver.versions()

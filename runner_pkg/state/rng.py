@@ -63,7 +63,7 @@ def _owned(owners: list[Any]) -> Iterator[tuple[str, Any]]:
 
 def capture_owned(owners: list[Any]) -> dict[str, Any]:
     """The state of each generator that one of `owners` holds as an attribute."""
-    states = {}
+    states: dict[str, Any] = {}
     for key, generator in _owned(owners):
         if isinstance(generator, np.random.Generator):
             states[key] = generator.bit_generator.state

@@ -28,14 +28,14 @@ def seek(source: Any, samples: int, batch_size: int, world_size: int) -> Iterato
     the batch size and the number of ranks were. Others are advanced by whole batches.
     """
     if isinstance(source, BatchSampler):
-        sampler = source.sampler
+        sampler: Any = source.sampler
         if type(sampler) is InfiniteSampler:
             sampler.indices = _endless(sampler, samples)
             return iter(source)
         if type(sampler) is DefaultSampler and type(source) is BatchSampler:
             rest = _rest_of_epoch(sampler, samples)
             return iter(BatchSampler(rest, source.batch_size, source.drop_last))
-    batches = iter(source)
+    batches: Iterator[Any] = iter(source)
     # Skipping now, and not at the first `next`, keeps the sampler's draws where they were.
     for _ in islice(batches, samples // (batch_size * world_size)):
         pass

@@ -105,6 +105,7 @@ class Snapshots:
                 {k: v for k, v in each.state_dict().items() if _moved(v, built.get(k))}
                 for each, built in zip(schedulers(runner), self._as_built, strict=False)
             ],
+            'scheduler_ends': [getattr(each, 'end', None) for each in schedulers(runner)],
             'scalars': runner.message_hub.saved_scalars(),
             'info': runner.message_hub.saved_info(),
             'bucket_order': wrappers.bucket_order(runner.model),
@@ -138,8 +139,10 @@ class Snapshots:
             reasons.append("a hook saved it directly, so it has only rank 0's random state")
         runner.earlier_folders = shared['folders']
         _set_group_settings(runner, shared['groups'])
-        for scheduler, state in zip(schedulers(runner), shared['schedulers'], strict=False):
+        saved = zip(shared['schedulers'], shared['scheduler_ends'], strict=True)
+        for scheduler, (state, end) in zip(schedulers(runner), saved, strict=False):
             scheduler.load_state_dict({**scheduler.state_dict(), **state})
+            compat.extend_schedule(scheduler, end)
         runner.message_hub.restore(shared['scalars'], shared['info'])
         wrappers.restore_bucket_order(runner.model, shared['bucket_order'])
         for name, stream in runner.streams().items():
@@ -157,7 +160,9 @@ class Snapshots:
                 for name, parameter in parameters:
                     parts = [r['gradients'][name] for r in pending if name in r['gradients']]
                     if parts:
-                        mean = parts[0] if len(parts) == 1 else sum(parts) / len(pending)
+                        mean = (
+                            parts[0] if len(parts) == 1 else sum(parts[1:], parts[0]) / len(pending)
+                        )
                         parameter.grad = _laid_out_like(parameter, mean)
         return reasons
 

@@ -165,7 +165,7 @@ class Stream:
             indices.recent.clear()
             seeks = saved is not None and self._iterable() is None
             if saved and seeks:
-                indices.resumed = self._lazy_seek(saved['samples'])
+                indices.resumed = self._lazy_seek(saved['samples'], batch_size_of(loader) or 1)
             if loader._iterator is not None:
                 loader._iterator._index_sampler = indices
             with _swapped(loader, **{slot: indices}), self._workers_prepared(timed=True):
@@ -176,13 +176,12 @@ class Stream:
         iterator: Iterator[Any] = self._iterator
         return iterator
 
-    def _lazy_seek(self, samples: int) -> Iterator[Any]:
+    def _lazy_seek(self, samples: int, size: int) -> Iterator[Any]:
         """Seeks after the loader has drawn its own seed, which is when a sampler draws too.
 
         With workers that is inside `iter(loader)`. Without, `_iterate` takes one empty item to
         make it happen before the generators are put back.
         """
-        size = batch_size_of(self.loader) or 1
         rest = seek(self._indices.source, samples, size, comm.world_size())
         if not self.workers:
             yield None
@@ -253,7 +252,7 @@ class Stream:
             'opening': self._opening if under_way else None,
             'generators': rng.capture_owned([*self._order_owners(), dataset]),
             'kept': keeper.state_dict()
-            if keeper and (under_way or keeper is not self.loader)
+            if keeper is not None and (under_way or keeper is not self.loader)
             else None,
         }
 
@@ -266,7 +265,7 @@ class Stream:
             sampler.seed = state['sampler_seed']
         rng.restore_owned([*self._order_owners(), dataset], state['generators'])
         keeper, reasons = self._keeper(), []
-        if keeper and state['kept'] is not None:
+        if keeper is not None and state['kept'] is not None:
             keeper.load_state_dict(state['kept'])
         if state['samples_per_step'] != self.samples_per_step:
             reasons.append(
@@ -276,9 +275,9 @@ class Stream:
             self.batch = -(-state['samples'] // self.samples_per_step)
         if state['in_workers'] != (self.workers > 0):
             reasons.append('loading moved into or out of workers, so random transforms differ')
-        if self.workers and (keeper or rng.capture_owned([dataset])):
+        if self.workers and (keeper is not None or rng.capture_owned([dataset])):
             reasons.append("the workers' own random generators cannot be saved")
-        if self.batch and self._iterable() is not None and not keeper:
+        if self.batch and self._iterable() is not None and keeper is None:
             reasons.append('the iterable dataset has no state_dict(), so its data starts over')
         self._offset_samples = state['samples'] - self.batch * self.samples_per_step
         self._resume = state if self.batch else None

@@ -132,7 +132,7 @@ def signals_held() -> Iterator[None]:
 def stop(iterator: Any, at_once: bool) -> None:
     """End an iterator's workers, and leave none behind even if one is stuck."""
     if iterator._worker_pids_set:  # or torch would raise, on seeing them die
-        signal_handling._remove_worker_pids(id(iterator))
+        signal_handling._remove_worker_pids(id(iterator))  # type: ignore[attr-defined]
         iterator._worker_pids_set = False
     if at_once:
         for worker in iterator._workers:

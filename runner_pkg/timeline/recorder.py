@@ -48,6 +48,7 @@ class Timeline:
         self.taps: list[Callable[[Line], None]] = []
         self.steps = 0
         self.garbage_by_line: Totals = {}
+        self.longest_collection_s = 0.0
         self.profilers = 0
         self._profiled: Totals = {}
         self._profiled_steps = 0
@@ -125,6 +126,7 @@ class Timeline:
             line = self.current
             line.seconds -= seconds
             self.garbage.seconds += seconds
+            self.longest_collection_s = max(self.longest_collection_s, seconds)
             self.garbage_by_line[line.name] = self.garbage_by_line.get(line.name, 0.0) + seconds
 
 

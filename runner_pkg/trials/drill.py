@@ -49,7 +49,9 @@ class Witness(Hook):
         self._seen = dict(fingerprints(data_batch, 'batch'))
         self._seen.update(fingerprints(runner.optim_wrapper.get_lr(), 'learning rate'))
 
-    def after_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None) -> None:
+    def after_train_iter(
+        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    ) -> None:
         self._seen.update(fingerprints(outputs, 'output'))
         self._seen.update(fingerprints(runner.model.state_dict(), 'weights'))
         self._seen.update(fingerprints(runner.optim_wrapper.state_dict(), 'optimizer'))
@@ -58,8 +60,12 @@ class Witness(Hook):
             os.killpg(0, signal.SIGKILL)
 
 
-def _attempt(path: str, overrides: Sequence[str], folder: Path, steps: int, kill_at: int | None) -> int:
-    cfg = sandboxed(load_config(path, overrides), folder, (*PROFILERS, 'CheckpointHook', 'ExportHook'))
+def _attempt(
+    path: str, overrides: Sequence[str], folder: Path, steps: int, kill_at: int | None
+) -> int:
+    cfg = sandboxed(
+        load_config(path, overrides), folder, (*PROFILERS, 'CheckpointHook', 'ExportHook')
+    )
     saving = {'type': 'runner_pkg.CheckpointHook', 'by_epoch': False, 'interval': SAVE_EVERY}
     saving.update(max_keep_ckpts=1, background=False)
     cfg.default_hooks = {**(cfg.get('default_hooks') or {}), 'checkpoint': saving}
@@ -85,13 +91,17 @@ def first_difference(straight: Path, killed: Path, steps: int) -> str | None:
     return None
 
 
-def drill(path: str, overrides: Sequence[str], steps: int, kills: int, say: Callable[[str], None]) -> bool:
+def drill(
+    path: str, overrides: Sequence[str], steps: int, kills: int, say: Callable[[str], None]
+) -> bool:
     with tempfile.TemporaryDirectory(prefix='runner_pkg_drill_') as root:
 
         def attempt(name: str, kill_at: int | None = None) -> int:
             folder = Path(root, name)
             folder.mkdir(exist_ok=True)
-            outcome = Trial(folder / 'output', _attempt, path, overrides, folder, steps, kill_at).result()
+            outcome = Trial(
+                folder / 'output', _attempt, path, overrides, folder, steps, kill_at
+            ).result()
             if outcome.bad_input:
                 raise InputError(outcome.error)
             if outcome.error and not (kill_at and outcome.status == -signal.SIGKILL):
@@ -108,7 +118,9 @@ def drill(path: str, overrides: Sequence[str], steps: int, kills: int, say: Call
         attempt('killed')
         difference = first_difference(Path(root, 'straight'), Path(root, 'killed'), steps_run)
         if difference is None:
-            say(f'Bit-equal: batches, losses, weights and optimizer match at all {steps_run} steps.')
+            say(
+                f'Bit-equal: batches, losses, weights and optimizer match at all {steps_run} steps.'
+            )
             return True
         say(f'NOT bit-equal. The first thing that differs: {difference}.')
         log = Path(root, 'killed', 'output').read_text(errors='replace').splitlines()
@@ -116,9 +128,14 @@ def drill(path: str, overrides: Sequence[str], steps: int, kills: int, say: Call
             say(line.partition('WARNING: ')[2])
         attempt('again')
         if first_difference(Path(root, 'straight'), Path(root, 'again'), steps_run):
-            say('Two straight runs differ too, so the cause is not the resume. Look for a generator '
-                'with no seed, or set randomness.deterministic=True.')
+            say(
+                'Two straight runs differ too, so the cause is not '
+                'the resume. Look for a generator '
+                'with no seed, or set randomness.deterministic=True.'
+            )
         else:
-            say('Look for state that a checkpoint lacks: a hook with no state_dict(), or a counter '
-                'or generator that is no buffer of the model.')
+            say(
+                'Look for state that a checkpoint lacks: a hook with no state_dict(), or a counter '
+                'or generator that is no buffer of the model.'
+            )
         return False

@@ -15,7 +15,7 @@ from typing import Any
 from runner_pkg.errors import InputError
 
 # Optimizers import dynamo on first use, which takes a second.
-_PRELOAD = ['runner_pkg.runner', 'runner_pkg.hooks', 'torch._dynamo']
+PRELOAD = ['runner_pkg.runner', 'runner_pkg.hooks', 'torch._dynamo']
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def _child(sender: Any, output: Path, function: Callable[..., Any], arguments: A
 class Trial:
     def __init__(self, output: Path, function: Callable[..., Any], *arguments: Any) -> None:
         context = multiprocessing.get_context('forkserver')
-        context.set_forkserver_preload(_PRELOAD)
+        context.set_forkserver_preload(PRELOAD)
         self._receiver, sender = context.Pipe(duplex=False)
         self._process = context.Process(target=_child, args=(sender, output, function, arguments))
         self._process.start()

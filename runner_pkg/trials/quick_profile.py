@@ -24,7 +24,9 @@ def quick_profile(cfg: Any) -> None:
     steps = max(1, min(STEPS, runner.max_iters // 3))
     start = min(WARM_UP, runner.max_iters - 2 * steps)
     cuda = runner.device.type == 'cuda'
-    operators = ProfilerHook(by_epoch=False, start=start, profile_times=steps, activity_with_cuda=cuda)
+    operators = ProfilerHook(
+        by_epoch=False, start=start, profile_times=steps, activity_with_cuda=cuda
+    )
     functions = CProfileHook(start=start + steps, profile_times=steps)
     for hook in (operators, functions, StopAt(start + 2 * steps, 'the profile is complete')):
         runner.register_hook(hook)

@@ -28,7 +28,9 @@ def sandboxed(cfg: Any, work_dir: Path, without: Collection[str] = ()) -> RunCon
     defaults = settings.get('default_hooks') or {}
     for name, hook in defaults.items():
         defaults[name] = None if type_name(hook) in dropped else hook
-    settings['custom_hooks'] = [h for h in settings.get('custom_hooks') or () if type_name(h) not in dropped]
+    settings['custom_hooks'] = [
+        h for h in settings.get('custom_hooks') or () if type_name(h) not in dropped
+    ]
     for hook in [*defaults.values(), *settings['custom_hooks']]:
         if isinstance(hook, dict) and type_name(hook) in ('', *hooks.__all__):
             hook.pop('out_dir', None)
@@ -37,7 +39,9 @@ def sandboxed(cfg: Any, work_dir: Path, without: Collection[str] = ()) -> RunCon
         if isinstance(part, dict) and part.get('save_to'):
             part['save_to'] = Path(part['save_to']).name
     if isinstance(settings.get('visualizer'), dict):
-        settings['visualizer'].update(vis_backends=[{'type': 'LocalVisBackend'}], save_dir=str(work_dir))
+        settings['visualizer'].update(
+            vis_backends=[{'type': 'LocalVisBackend'}], save_dir=str(work_dir)
+        )
     settings.update(work_dir=str(work_dir), resume=False, max_time=None)
     return RunConfig(settings, filename=cfg.filename, cfg_text=' ')
 
@@ -62,6 +66,8 @@ class StopAt(Hook):
     def __init__(self, step: int, reason: str, save: bool = False) -> None:
         self.step, self.reason, self.save = step, reason, save
 
-    def after_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None) -> None:
+    def after_train_iter(
+        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    ) -> None:
         if runner.iter + 1 >= self.step:
             runner.halt(self.reason, save=self.save)

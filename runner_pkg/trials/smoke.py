@@ -26,6 +26,8 @@ def smoke(cfg: Any) -> None:
         if runner.test_loop is not None:
             getattr(runner.test_loop, 'stream', runner.test_loop).limit = 2
             runner.test()
-    parts = ['a validation'] * (runner.val_loop is not None) + ['a test'] * (runner.test_loop is not None)
+    parts = ['a validation'] * (runner.val_loop is not None) + ['a test'] * (
+        runner.test_loop is not None
+    )
     if runner.rank == 0:
         print(f'Smoke test passed: {", ".join([f"{steps} steps", *parts])}, a save and a resume.')

@@ -2,7 +2,7 @@
 
 import copy
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from pathlib import Path
 from statistics import fmean, pstdev
 from time import perf_counter
@@ -23,7 +23,7 @@ FORMAT = 1
 NAMES = ('test_fw_time', 'train_fw_time', 'train_bw_time', 'train_fw_bw_time', 'train_loader_time')
 
 
-def _endless(loader: Any) -> Iterator[Any]:
+def _endless(loader: Any) -> Generator[Any, None, None]:
     while True:
         empty = True
         for batch in loader:
@@ -33,7 +33,9 @@ def _endless(loader: Any) -> Iterator[Any]:
             raise InputError('A loader gives no batch, so there is nothing to time.')
 
 
-def _repeat(work: Callable[[], Any], sync: Callable[[], None], warmup: int, count: int) -> list[float]:
+def _repeat(
+    work: Callable[[], Any], sync: Callable[[], None], warmup: int, count: int
+) -> list[float]:
     times = []
     for _ in range(warmup + count):
         sync()
@@ -44,7 +46,9 @@ def _repeat(work: Callable[[], Any], sync: Callable[[], None], warmup: int, coun
     return times[warmup:]
 
 
-def _time_training(runner: Any, batch: Any, sync: Callable[[], None], warmup: int, count: int) -> Any:
+def _time_training(
+    runner: Any, batch: Any, sync: Callable[[], None], warmup: int, count: int
+) -> Any:
     """Forward and backward inside the model's own step. The optimizer's time is in neither."""
     timeline, step = runner.timeline, steps.train_step(runner, runner.settings.get('compile'))
 
@@ -58,7 +62,9 @@ def _time_training(runner: Any, batch: Any, sync: Callable[[], None], warmup: in
 
     timeline.clock, rows = synced_clock, []
     runner.model.train()
-    with shadowed(runner.optim_wrapper, timeline, ddp=False, compiled=bool(runner.settings.get('compile'))):
+    with shadowed(
+        runner.optim_wrapper, timeline, ddp=False, compiled=bool(runner.settings.get('compile'))
+    ):
         for _ in range(warmup + count):
             fresh = copy.deepcopy(batch)  # a data preprocessor may change it in place
             with timeline.billing(timeline.forward):
@@ -73,7 +79,9 @@ def measure(cfg: Any, warmup: int, count: int) -> dict[str, Any]:
         trial.log_level = 'ERROR'
         runner = Runner.from_cfg(trial)
         if runner.train_loop is None or runner.optim_wrapper is None:
-            raise InputError(f'{cfg.filename}: timing needs train_dataloader, train_cfg and optim_wrapper.')
+            raise InputError(
+                f'{cfg.filename}: timing needs train_dataloader, train_cfg and optim_wrapper.'
+            )
         if hasattr(unwrap(runner.model), 'init_weights'):
             unwrap(runner.model).init_weights()
         runner.message_hub.update_info_dict(
@@ -83,16 +91,21 @@ def measure(cfg: Any, warmup: int, count: int) -> dict[str, Any]:
         batches = _endless(runner.train_dataloader)
         batch = next(batches)
         # Batches that workers made ahead must be used up before the loader's pace shows.
-        ahead = getattr(runner.train_dataloader, 'num_workers', 0) * (getattr(runner.train_dataloader, 'prefetch_factor', 0) or 0)
+        ahead = getattr(runner.train_dataloader, 'num_workers', 0) * (
+            getattr(runner.train_dataloader, 'prefetch_factor', 0) or 0
+        )
         loader = _repeat(lambda: next(batches), lambda: None, warmup + ahead, count)
-        del batches
+        batches.close()  # which stops its workers
         forward, backward = _time_training(runner, batch, device.synchronize, warmup, count)
         evaluation = runner.val_loop or runner.train_loop
         sample = next(_endless(evaluation.dataloader))
         runner.model.eval()
         with torch.no_grad():
             test = _repeat(
-                lambda: steps.evaluate(runner, 'val', sample, samples_wanted=False), device.synchronize, warmup, count
+                lambda: steps.evaluate(runner, 'val', sample, samples_wanted=False),
+                device.synchronize,
+                warmup,
+                count,
             )
     both = [a + b for a, b in zip(forward, backward, strict=True)]
     result: dict[str, Any] = {'format': FORMAT, 'device': str(runner.device), 'steps': count}

@@ -79,7 +79,9 @@ class _Stopwatch(Hook):
         self.timed = 0
         self.began = self.elapsed_s = 0.0
 
-    def after_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None) -> None:
+    def after_train_iter(
+        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    ) -> None:
         warm_up = min(WARM_UP, runner.max_iters // 2) or 1
         if runner.iter + 1 == warm_up:
             self.began = self._now(runner)
@@ -95,7 +97,14 @@ class _Stopwatch(Hook):
         return monotonic()
 
 
-def _trial(path: str, overrides: Sequence[str], options: dict[str, Any], folder: Path, steps: float, seconds: float) -> Any:
+def _trial(
+    path: str,
+    overrides: Sequence[str],
+    options: dict[str, Any],
+    folder: Path,
+    steps: float,
+    seconds: float,
+) -> Any:
     cfg = load_config(path, overrides)
     for key, value in options.items():
         put(cfg._cfg_dict, key.split('.'), value)
@@ -127,7 +136,10 @@ def candidates(run: Run, traits: dict[str, bool], numerics: bool) -> list[Change
         if facts['workers']:
             changes.append(Change({'train_dataloader.prefetch_factor': 8}))
         elif not any('train_dataloader.num_workers' in change.options for change in changes):
-            options = {'train_dataloader.num_workers': 1, 'train_dataloader.persistent_workers': True}
+            options = {
+                'train_dataloader.num_workers': 1,
+                'train_dataloader.persistent_workers': True,
+            }
             changes.append(Change({**options, 'env_cfg.num_threads': max(1, facts['threads'] - 1)}))
     if run.ranks[0]['device'] == 'cuda' and facts['loader_in_config'] and not traits['pinned']:
         changes.append(Change({'train_dataloader.pin_memory': True}))
@@ -141,7 +153,9 @@ def candidates(run: Run, traits: dict[str, bool], numerics: bool) -> list[Change
 class Tuner:
     """A change that wins stays on for the trials of the next, so the result is measured as a whole."""
 
-    def __init__(self, path: str, overrides: Sequence[str], budget_s: float, say: Callable[[str], None]):
+    def __init__(
+        self, path: str, overrides: Sequence[str], budget_s: float, say: Callable[[str], None]
+    ):
         self.kept: dict[str, Any] = {}
         self._path, self._overrides, self._say = path, overrides, say
         self._budget_s, self._deadline = budget_s, monotonic() + budget_s
@@ -178,7 +192,9 @@ class Tuner:
         for number in range(MAX_ROUNDS):
             began = monotonic()
             clear = change.verdict in ('kept', 'slower')
-            if began + round_s > (self._deadline if number < 2 else until) or (clear and number > 2):
+            if began + round_s > (self._deadline if number < 2 else until) or (
+                clear and number > 2
+            ):
                 return
             times = {}
             for changed in (number % 2 == 1, number % 2 == 0):  # each goes first in turn
@@ -191,7 +207,10 @@ class Tuner:
             change.before_s.append(times[False])
             change.after_s.append(times[True])
             round_s = monotonic() - began
-            self._say(f'  round {number + 1}: {times[False] * 1e3:.1f} ms a step, then {times[True] * 1e3:.1f} ms')
+            self._say(
+                f'  round {number + 1}: {times[False] * 1e3:.1f} ms a '
+                f'step, then {times[True] * 1e3:.1f} ms'
+            )
 
 
 def tuned_config(path: str, overrides: Sequence[str], kept: dict[str, Any], output: Path) -> str:
@@ -207,7 +226,9 @@ def tuned_config(path: str, overrides: Sequence[str], kept: dict[str, Any], outp
 
 def _changed(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     return {
-        key: _changed(old[key], value) if isinstance(value, dict) and isinstance(old.get(key), dict) else value
+        key: _changed(old[key], value)
+        if isinstance(value, dict) and isinstance(old.get(key), dict)
+        else value
         for key, value in new.items()
         if key not in old or old[key] != value
     }

@@ -39,6 +39,8 @@ def test_the_file_is_the_trained_model_at_any_batch_size(make_run, format, name)
 
 def test_a_run_resumed_at_its_end_still_exports(make_run):
     trained = make_run(resume=False).train()
+    for notes in trained.work_dir.rglob('*.notes'):  # as if it was killed right after its last save
+        notes.unlink()
     run = make_run(dict(HOOK, format='trace', path='out/net.pt'), resume=True).train()
     inputs = torch.randn(3, 4)
     torch.testing.assert_close(

@@ -14,7 +14,7 @@ HOOK = dict(type='TensorboardHook', interval=2, graph=False)
 def read(folder):
     """Every event as it lies on disk, with none of the clean-up that TensorBoard applies."""
     found = defaultdict(list)
-    for path in sorted(folder.rglob('*tfevents*')):
+    for path in sorted(folder.rglob('*tfevents*'), key=lambda each: int(each.suffix[1:])):
         for event in LegacyEventFileLoader(str(path)).Load():
             if event.graph_def:
                 found['graph'].append(event.graph_def)
@@ -39,7 +39,7 @@ def test_the_curves_are_those_of_the_run(make_run, runner_kind):
     assert found['test/accuracy/top1'] == pytest.approx({12: accuracy[12]})
     assert found['speed/samples_per_s'][5] == pytest.approx(8 / found['train/time'][5])
     assert found['memory/peak_mb'][5] > 50
-    phases = [points[5] for tag, points in found.items() if tag.startswith('timeline/')]
+    phases = [points.get(5, 0) for tag, points in found.items() if tag.startswith('timeline/')]
     assert (sum(phases) > 0) == (runner_kind != 'stock')
     assert run.warnings == []
 
@@ -100,8 +100,9 @@ class TestOnOneRunner:
 
 def test_a_lone_validation_is_written(make_run):
     run = make_run(HOOK)
-    accuracy = run.runner.val()['accuracy/top1']
-    assert events(run) == {'val/accuracy/top1': [(0, pytest.approx(accuracy))]}
+    metrics = run.runner.val()
+    assert 'accuracy/top1' in metrics
+    assert events(run) == {f'val/{k}': [(0, pytest.approx(v))] for k, v in metrics.items()}
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+DEPS ?= .deps
+DEMO := work_dirs/demo
+
+.PHONY: demo test test-slow lint
+
+$(VENV)/.ready: setup.py constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -c constraints.txt -e '.[examples,dev]'
+	touch $@
+
+# Train on real digits; then train with a slow loader, read the finding, and measure its fix.
+demo: $(VENV)/.ready
+	rm -rf $(DEMO)
+	$(BIN)/python tools/train.py configs/mnist_cnn.py --work-dir $(DEMO)/mnist
+	$(BIN)/python tools/train.py configs/slow_loader.py --work-dir $(DEMO)/slow
+	$(BIN)/runner-pkg report $(DEMO)/slow
+	$(BIN)/runner-pkg tune configs/slow_loader.py --budget 60s --output $(DEMO)/tuned.py
+	if test -f $(DEMO)/tuned.py; then \
+	  $(BIN)/python tools/train.py $(DEMO)/tuned.py --work-dir $(DEMO)/tuned && \
+	  $(BIN)/runner-pkg compare $(DEMO)/slow $(DEMO)/tuned; \
+	fi
+
+test: $(VENV)/.ready
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'not slow'
+
+lint: $(VENV)/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+$(DEPS)/openmmlab/.ready: tests/openmmlab/requirements.txt | $(VENV)/.ready
+	$(BIN)/python -m pip install -q --no-deps --upgrade --target $(@D) -r $<
+	touch $@
+
+# A group whose tool is missing is skipped: see docs/architecture.md.
+test-slow: $(VENV)/.ready $(DEPS)/openmmlab/.ready
+	$(BIN)/python -m pip install -q -c constraints.txt -e '.[transformers]'
+	RUNNER_PKG_OPENMMLAB=$(abspath $(DEPS)/openmmlab) $(BIN)/python -m pytest -q -rs -m slow

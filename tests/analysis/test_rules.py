@@ -1,0 +1,171 @@
+import random
+from pathlib import Path
+
+import pytest
+
+from runner_pkg.analysis import trends
+from runner_pkg.analysis.diagnosis import diagnose
+from runner_pkg.analysis.run import Run
+
+HEALTHY = {
+    'forward': 40,
+    'backward': 50,
+    'optimizer': 5,
+    'data_wait': 2,
+    'validation': 8,
+    'checkpoint': 1,
+}
+
+
+def rank(number=0, *, seconds=None, facts=None, batch=(0.002, 0.0), **fields):
+    """1,000 steps in ten epochs. `batch` is the computing and the waiting in making one."""
+    lines = {**HEALTHY, **(seconds or {})}
+    cpu_s, blocked_s = batch
+    settings = dict(
+        cores=8, local_ranks=1, threads=4, workers=0, persistent=False, loader_in_config=True
+    )
+    settings.update(
+        iterable=False, dataset='Data', by_epoch=True, max_iters=1000, max_epochs=10, val_interval=1
+    )
+    settings.update(accumulation=1, sharded=False, gc_freeze=False)
+    settings['hooks'] = {
+        'CheckpointHook': dict(path='default_hooks.checkpoint', interval=1, by_epoch=True)
+    }
+    data = dict(
+        batches=1, traced=1, cpu_s=cpu_s, wall_s=sum(batch), queued_s=0, traced_s=sum(batch)
+    )
+    data['places'] = [['Blur.transform (blur.py:31)', '', 0.9 * sum(batch)]]
+    wall_s = sum(lines.values())
+    timeline = dict(
+        rank=number, world_size=1, state='finished', host='node', device='cpu', clock='host'
+    )
+    timeline.update(
+        steps=1001, profiled_steps=0, profiled_s=0, totals=lines, train=lines, steady=lines
+    )
+    timeline.update(
+        one_off={},
+        garbage_by_line={'forward': 1},
+        longest_collection_s=1,
+        validations=10,
+        saves=10,
+        passes=10,
+    )
+    timeline['usage'] = dict(wall_s=wall_s, thread_cpu_s=wall_s, process_cpu_s=wall_s, queued_s=0)
+    timeline.update(facts={**settings, **(facts or {})}, data=data, layers={}, unseen=[], series=[])
+    return {**timeline, **fields}
+
+
+def findings(*ranks):
+    return diagnose(Run(Path(), list(ranks))).findings
+
+
+def test_a_healthy_run_has_no_finding():
+    assert findings(rank()) == []
+    assert (
+        findings(rank(seconds={'waiting_for_ranks': 5}), rank(1, seconds={'waiting_for_ranks': 4}))
+        == []
+    )
+
+
+CROWDED = dict(wall_s=106, thread_cpu_s=30, process_cpu_s=200, queued_s=60)
+PLANTED = [
+    (
+        'data_loading',
+        'Blur.transform',
+        'train_dataloader.num_workers',
+        [rank(seconds={'data_wait': 200}, batch=(0.2, 0))],
+    ),
+    (
+        'loader_startup',
+        'train_dataloader',
+        'train_dataloader.persistent_workers',
+        [rank(seconds={'loader_start': 30}, facts={'workers': 2})],
+    ),
+    ('hook', 'Slow', None, [rank(seconds={'hook:Slow': 30})]),
+    ('validation', 'val_dataloader', 'train_cfg.val_interval', [rank(seconds={'validation': 60})]),
+    (
+        'checkpoint',
+        'CheckpointHook',
+        'default_hooks.checkpoint.interval',
+        [rank(seconds={'checkpoint': 30})],
+    ),
+    (
+        'garbage_collection',
+        'forward',
+        'env_cfg.gc_freeze',
+        [rank(seconds={'garbage_collection': 30})],
+    ),
+    (
+        'thread_contention',
+        '16 threads',
+        'env_cfg.num_threads',
+        [rank(facts={'threads': 16, 'cores': 2}, usage=CROWDED)],
+    ),
+    (
+        'straggler',
+        'rank 1: hook Slow',
+        None,
+        [
+            rank(seconds={'waiting_for_ranks': 42}),
+            rank(1, seconds={'hook:Slow': 40, 'waiting_for_ranks': 2}),
+        ],
+    ),
+    (
+        'communication',
+        'gradient',
+        'optim_wrapper.accumulative_counts',
+        [rank(n, seconds={'waiting_for_ranks': 60}) for n in (0, 1)],
+    ),
+]
+
+
+@pytest.mark.parametrize('cause, where, option, ranks', PLANTED, ids=[case[0] for case in PLANTED])
+def test_a_planted_cause_is_the_only_finding(cause, where, option, ranks):
+    (finding,) = findings(*ranks)
+    assert (finding.cause, next(iter(finding.cfg_options), None)) == (cause, option)
+    assert finding.where.startswith(where)
+    assert finding.speedup_range[0] <= finding.speedup <= finding.speedup_range[1]
+
+
+def test_workers_are_offered_for_waiting_but_not_for_computing_when_no_core_is_free():
+    busy = dict(seconds={'data_wait': 106}, facts={'cores': 1, 'threads': 1})
+    (computing,) = findings(rank(batch=(0.106, 0), **busy))
+    assert not computing.cfg_options and 'No core is free' in computing.fix
+    assert computing.speedup == pytest.approx(210 / (210 - 0.9 * 106))
+    (waiting,) = findings(rank(batch=(0.001, 0.105), **busy))
+    assert waiting.cfg_options['train_dataloader.num_workers'] == 2
+
+
+def test_workers_that_cost_more_than_they_save_are_named():
+    (finding,) = findings(rank(seconds={'data_wait': 60}, facts={'workers': 2, 'persistent': True}))
+    assert finding.cfg_options == {'train_dataloader.num_workers': 0}
+
+
+def test_findings_are_sorted_and_small_ones_left_out():
+    found = findings(rank(seconds={'hook:A': 20, 'hook:B': 40, 'hook:C': 4}))
+    assert [finding.where for finding in found] == ['B', 'A']
+
+
+def test_host_time_alone_gives_no_verdict_on_an_accelerator():
+    result = diagnose(Run(Path(), [rank(seconds={'hook:Slow': 300}, device='mps')]))
+    assert not result.findings and 'mps device' in result.not_measured[0]
+
+
+def series(step_s, memory_mb):
+    noise, rows, total = random.Random(0), [], 0.0
+    for step in range(0, 1000, 10):
+        total += 10 * step_s(step) * noise.uniform(0.9, 1.1)
+        rows.append([step, step, total, 0, memory_mb(step), 0])
+    return rows
+
+
+def test_a_slowdown_and_a_leak_are_dated():
+    slower, leak = trends.find(
+        series(lambda n: 1 + max(0, n - 400) / 300, lambda n: 500 + max(0, n - 600))
+    )
+    assert (slower.kind, leak.kind) == ('step_time', 'memory')
+    assert abs(slower.since_step - 400) <= 40 and abs(leak.since_step - 600) <= 10
+
+
+def test_a_stall_and_a_cache_that_levels_off_are_no_trends():
+    assert trends.find(series(lambda n: 30 if n == 950 else 1, lambda n: 500 + min(n, 200))) == []

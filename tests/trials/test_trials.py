@@ -1,0 +1,156 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from runner_pkg import load_config
+from runner_pkg.cli import main
+from runner_pkg.trials.tuning import Change, Tuner
+from tests import kit
+
+CONFIG = """\
+model = dict(type='tests.kit.net')
+loss = dict(type='CrossEntropyLoss')
+train_dataloader = dict(dataset=dict(type='tests.kit.Points', size=4000, noisy=True), batch_size=4)
+val_dataloader = test_dataloader = dict(dataset=dict(type='tests.kit.Points'), batch_size=4)
+val_evaluator = test_evaluator = dict(type='Accuracy')
+optim_wrapper = dict(optimizer=dict(type='SGD', lr=0.1))
+param_scheduler = dict(type='CosineAnnealingLR', begin=50)
+train_cfg = dict(max_epochs=100, val_interval=10)
+default_hooks = dict(checkpoint=dict(type='CheckpointHook', interval=5, out_dir='elsewhere'))
+work_dir = 'precious'
+"""
+FORGETFUL = """\
+from runner_pkg.hooks import Hook
+
+class Forgetful(Hook):
+    steps = 0
+
+    def before_train_iter(self, runner, **_):
+        self.steps += 1
+        runner.optim_wrapper.param_groups[0]['lr'] = 0.1 / self.steps
+
+class FailsLate(Hook):
+    def after_val_epoch(self, runner, metrics):
+        metrics['no such metric']
+"""
+
+
+@pytest.fixture
+def project(here):
+    (here / 'run.py').write_text(CONFIG)
+    (here / 'trial_hooks.py').write_text(FORGETFUL)
+    (here / 'precious').mkdir()
+    (here / 'precious/epoch_1.pth').write_text('mine')
+    yield here
+    assert [path.read_text() for path in here.rglob('*.pth')] == ['mine']
+    assert (here / 'precious/epoch_1.pth').exists()
+
+
+def test_a_drill_passes_on_a_sound_config(project, capsys):
+    assert main(['drill', 'run.py']) == 0
+    assert capsys.readouterr().out.count('Killed after step') == 3
+
+
+def test_a_drill_names_the_first_thing_that_differs(project, capsys):
+    hook = "custom_hooks=[dict(type='trial_hooks.Forgetful')]"
+    assert main(['drill', 'run.py', '--kills', '1', '--cfg-options', hook]) == 1
+    output = capsys.readouterr().out
+    assert (
+        'differs: learning rate.lr.0, at step 5' in output
+        and 'a hook with no state_dict()' in output
+    )
+
+
+def test_smoke_reaches_what_would_fail_after_ten_epochs(project, capsys):
+    assert main(['train', 'run.py', '--smoke']) == 0
+    assert 'passed: 5 steps, a validation, a test, a save and a resume' in capsys.readouterr().out
+    with pytest.raises(KeyError, match='no such metric'):
+        main(
+            [
+                'train',
+                'run.py',
+                '--smoke',
+                '--cfg-options',
+                "custom_hooks=[dict(type='trial_hooks.FailsLate')]",
+            ]
+        )
+
+
+def test_profile_runs_both_profilers_and_stops(project, capsys):
+    assert main(['train', 'run.py', '--profile']) == 0
+    output = capsys.readouterr().out
+    assert (
+        'Self CPU time total' in output
+        and 'tottime' in output
+        and 'Stopped after step 20' in output
+    )
+    assert all(Path(line.rpartition(': ')[2]).is_file() for line in output.splitlines()[-2:])
+
+
+def test_time_reports_the_model_and_the_loader_apart(project, capsys):
+    assert (
+        main(
+            [
+                'time',
+                'run.py',
+                '--json',
+                '--steps',
+                '3',
+                '--cfg-options',
+                'train_dataloader.dataset.sleep_s=0.01',
+            ]
+        )
+        == 0
+    )
+    result = json.loads(capsys.readouterr().out)
+    both, loader = result['train_fw_bw_time'], result['train_loader_time']
+    assert (
+        both == pytest.approx(result['train_fw_time'] + result['train_bw_time']) and loader >= 0.04
+    )
+    assert result['loader_overhead'] == pytest.approx(max(0, loader - both) / both)
+    assert result['per_epoch']['train_loader_time'] == pytest.approx(1000 * loader)
+
+
+@pytest.mark.slow
+def test_tune_writes_a_config_with_the_change_that_won(project, capsys):
+    slow = 'train_dataloader.dataset.sleep_s=0.02'
+    assert main(['tune', 'run.py', '--budget', '40s', '--cfg-options', slow]) == 0
+    tuned = load_config('run_tuned.py')
+    assert tuned.train_dataloader.num_workers > 1 and tuned.train_dataloader.dataset.sleep_s == 0.02
+    assert tuned.train_cfg.max_epochs == 100 and 'Predicted' in capsys.readouterr().out
+
+
+def dies(worker_id):
+    os.killpg(0, 9)
+
+
+def test_tuning_survives_a_trial_that_crashes(project):
+    tuner = Tuner(
+        'run.py',
+        ['train_dataloader.worker_init_fn=dict(type="tests.trials.test_trials.dies")'],
+        60,
+        print,
+    )
+    change = Change({'train_dataloader.num_workers': 1})
+    tuner._try(change, 0.05, float('inf'))
+    assert change.verdict == 'failed: it ended with status -9'
+
+
+def test_tune_does_not_overwrite_a_file_of_the_users(project):
+    (project / 'run_tuned.py').write_text('mine')
+    assert main(['tune', 'run.py']) == 2 and kit.checkpoints(project) == []
+
+
+@pytest.mark.parametrize(
+    'after, verdict',
+    [
+        ([0.5, 0.52, 0.5], 'kept'),
+        ([0.7, 1.2, 0.8], 'within the noise'),
+        ([2, 2, 2.1], 'slower'),
+        ([0.5], 'out of time'),
+    ],
+)
+def test_only_a_gain_beyond_the_noise_is_kept(after, verdict):
+    assert Change({}, None, [1.0, 1.02, 0.99][: len(after)], after).verdict == verdict
