@@ -87,6 +87,8 @@ def count_from(wrapper: Any, step: int, max_steps: int) -> None:
     """`initialize_count_status`, less its warning that a resume loses pending gradients."""
     wrapper._inner_count, wrapper._max_counts = step, max_steps
     wrapper._remainder_counts = max_steps % accumulation(wrapper)
+    if getattr(wrapper, '_global_step', 0) < 0:  # or a scheduler warns, inside an accumulation
+        wrapper._global_step = 0
 
 
 def extend_schedule(scheduler: Any, old_end: int | None) -> None:

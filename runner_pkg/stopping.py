@@ -26,6 +26,7 @@ class Halt(BaseException):
     def __init__(self, reason: str, signal: int = 0, save: bool = True) -> None:
         super().__init__(reason, signal, save)
         self.reason, self.signal, self.save = reason, signal, save
+        self.status = 128 + signal if signal else 0
 
 
 class Stopper:
@@ -43,6 +44,10 @@ class Stopper:
         if self._many:
             self._group = comm.side_group('stopping')
             self.check_at = 0
+
+    def reset(self) -> None:
+        self.wanted = self.failure = self._interrupted_at = None
+        self.check_at = 0 if self._many else math.inf
 
     def request(self, halt: Halt) -> None:
         if self.wanted is None or halt.signal:

@@ -105,7 +105,7 @@ class Training:
         return True
 
     def _tidy(self, found: Any, *, named: bool) -> None:
-        """Checkpoints that this run would overwrite, or a resume mistake for its own, move aside."""
+        """Move aside what this run would overwrite, or a resume would mistake for its own."""
         runner = self._runner
         inside = found and found.path.parent.resolve() in [
             f.resolve() for f in runner.store.folders

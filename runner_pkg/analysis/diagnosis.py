@@ -30,7 +30,7 @@ def phases_of(timeline: dict[str, Any], part: str = 'train') -> dict[str, float 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """`phases` are rank 0's, on `clock`, less profiled steps. But for start-up they make `train_s`."""
+    """`phases` are rank 0's, less profiled steps. Without start-up they add up to `train_s`."""
 
     state: str
     clock: str

@@ -80,6 +80,11 @@ class RunLogger(MMLogger):  # type: ignore[misc]
             if level >= handler.level and not (hidden and handler is self.console):
                 handler.handle(record)
 
+    def reopen(self) -> None:
+        """After an earlier run has closed the file. mmengine writes to its stream directly."""
+        if comm.rank() == 0 and self.file.stream is None:
+            self.file.stream = self.file._open()
+
     @contextmanager
     def file_only(self) -> Iterator[None]:
         """Keep what libraries say while they build things off the console."""

@@ -35,7 +35,7 @@ def _bundled() -> tuple[Any, Any]:
 
 
 def read_idx(root: Path, stem: str, dimensions: int) -> Any:
-    """An IDX file under `root`, gzipped or not, whatever the letter case and the dot in its name."""
+    """An IDX file under `root`, gzipped or not, whatever the case and the dot in its name."""
     paths = [p for p in sorted(root.rglob('*')) if p.name.lower().startswith(stem) and p.is_file()]
     if not paths:
         raise InputError(f'data_root: {root} holds no {stem}-idx{dimensions}-ubyte file.')

@@ -24,7 +24,7 @@ _PEAK_OVER_RECORDING = 16
 
 
 class Cycle(torch.profiler.profile):
-    """One stretch of recording: what `on_trace_ready` gets. Unlike torch's, it exports repeatedly."""
+    """One stretch of recording, for `on_trace_ready`. Unlike torch's, it can export twice."""
 
     first_step = steps = 0
     unfinished_step: int | None = None

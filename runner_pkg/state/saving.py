@@ -27,7 +27,7 @@ from runner_pkg.timeline.shadows import wrappers_of
 
 @dataclass(frozen=True)
 class SaveRequest:
-    """`remove` is deleted once the new file is safe. A `latest` one is what a resume starts from."""
+    """`remove` is deleted once the new file is safe. A resume starts from a `latest` one."""
 
     path: str
     latest: bool = True

@@ -18,7 +18,7 @@ _POOLED_BYTES = 1 << 16
 
 
 class Buffers:
-    """A `copy` for `Flattener`. Its large buffers serve every save: fresh memory is slow to fill."""
+    """A `copy` for `Flattener`. Large buffers serve every save: new memory is slow to fill."""
 
     def __init__(self) -> None:
         self._free: defaultdict[Any, list[torch.Tensor]] = defaultdict(list)

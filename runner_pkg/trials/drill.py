@@ -1,4 +1,4 @@
-"""Proving exact resume on a user's own config: one straight run, and one that keeps being killed."""
+"""Proving exact resume on a user's config: a straight run, and one that keeps being killed."""
 
 import hashlib
 import os

@@ -151,7 +151,7 @@ def candidates(run: Run, traits: dict[str, bool], numerics: bool) -> list[Change
 
 
 class Tuner:
-    """A change that wins stays on for the trials of the next, so the result is measured as a whole."""
+    """A change that wins stays on for the next one's trials, so the whole is measured."""
 
     def __init__(
         self, path: str, overrides: Sequence[str], budget_s: float, say: Callable[[str], None]
