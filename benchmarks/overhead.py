@@ -107,6 +107,14 @@ def with_runner(runner, kind):
 
 
 def ignite(loader, folder):
+    from ignite.engine import create_supervised_trainer
+
+    model = nn.Sequential(nn.Linear(16, 4))
+    create_supervised_trainer(model, sgd(model), nn.functional.cross_entropy).run(loader)
+
+
+def ignite_engine(loader, folder):
+    """Ignite's loop alone, around a step written by hand. It logs, times and saves nothing."""
     from ignite.engine import Engine
 
     model = Plain()
@@ -146,6 +154,7 @@ CONTENDERS = {
     'bare loop': bare,
     'ours, plain module': with_runner(Runner, Plain),
     'Ignite': ignite,
+    'Ignite, own step': ignite_engine,
     'train_step alone': train_step,
     'ours, BaseModel': with_runner(Runner, Wrapped),
     'mmengine': with_runner(StockRunner, Wrapped),

@@ -39,6 +39,10 @@ class TrainLoop:
         self.stream = Stream(dataloader, 'train', runner.seed, runner.timeline)
         self.epoch = self.iter = 0
         self.stop_training = self.val_due = False
+        if not all(
+            isinstance(each, Sequence) and len(each) == 2 for each in dynamic_intervals or ()
+        ):
+            raise ConfigError('dynamic_intervals must be a list of (from, interval) pairs.')
         self.plan = ValidationPlan(
             whole_number('val_begin', val_begin, 0),
             whole_number('val_interval', val_interval),

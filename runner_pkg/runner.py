@@ -85,7 +85,12 @@ class Runner(Parts):
         content = weights.read_on_all_ranks(source, trust=self.store.trust)
         self.call_hook('after_load_checkpoint', checkpoint=content)
         weights.load_matching(
-            unwrap(self.model), content['state_dict'], source, self.logger, strict=strict
+            unwrap(self.model),
+            content['state_dict'],
+            source,
+            self.logger,
+            strict=strict,
+            whole=self.phase == 'test',
         )
         self._has_loaded = True
         return content

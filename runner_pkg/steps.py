@@ -9,7 +9,7 @@ from mmengine.structures import BaseDataElement
 
 from runner_pkg import compat
 from runner_pkg.batches import as_arguments, count_samples, to_device, unwrap
-from runner_pkg.distributed.wrappers import is_sharded
+from runner_pkg.distributed.wrappers import is_ddp, is_sharded
 from runner_pkg.errors import ConfigError
 from runner_pkg.metrics import is_scalar
 
@@ -54,6 +54,10 @@ def _plain_step(runner: Any, compiled: Any) -> Step:
     moves = device.type != 'cpu'
     # The general path divides the loss by 1 inside two context managers: a third of a tiny step.
     direct = type(wrapper) is OptimWrapper and compat.accumulation(wrapper) == 1
+    direct = direct and not is_ddp(runner.model)
+    # Taken before the timeline shadows them: here the phases are plain to see.
+    backward, update, zero_grad = wrapper.backward, wrapper.step, wrapper.zero_grad
+    timeline = runner.timeline
 
     def forward(batch: Any) -> dict[str, Any]:
         model = runner.model if compiled is None else compiled
@@ -67,9 +71,11 @@ def _plain_step(runner: Any, compiled: Any) -> Step:
     def step(batch: Any) -> dict[str, Any]:
         if direct:
             values = forward(batch)
-            wrapper.backward(values['loss'])
-            wrapper.step()
-            wrapper.zero_grad()
+            timeline.switch(timeline.backward)
+            backward(values['loss'])
+            timeline.switch(timeline.optimizer)
+            update()
+            zero_grad()
         else:
             with wrapper.optim_context(runner.model):
                 values = forward(batch)

@@ -44,7 +44,10 @@ class Training:
     def holding_the_folder(self) -> Iterator[None]:
         """Outlasts the run's clean-up, so that no second run starts while a file is written."""
         with ExitStack() as stack:
-            if comm.rank() == 0 and not stack.enter_context(locked(self._work_dir)):
+            folders = self._runner.store.folders if comm.rank() == 0 else []
+            for folder in folders:
+                files.check_writable(folder, 'checkpoints')
+            if not all([stack.enter_context(locked(folder)) for folder in folders]):
                 self._runner.logger.warning(
                     f'{self._work_dir} cannot be locked against a second run.'
                 )
@@ -54,8 +57,6 @@ class Training:
         runner = self._runner
         # mmengine's order, which decides who draws which random numbers.
         loop, *_ = runner.train_loop, runner.optim_wrapper, runner.param_schedulers, runner.val_loop
-        for folder in runner.store.folders:
-            files.check_writable(folder, 'checkpoints')
         with runner.stopper.catching_signals(), self._stack:
             runner.call_hook('before_run')
             if self._load():
@@ -160,7 +161,11 @@ class Training:
         runner.monitor = Monitor(
             runner, runner.timeline, probes=get('probes', True), compiled=compiled
         )
-        runner.monitor.chores += [runner.saver.writer.check, Requests(runner, self._began_ns).poll]
+        runner.monitor.chores += [
+            runner.logger.catch_up,
+            runner.saver.writer.check,
+            Requests(runner, self._began_ns).poll,
+        ]
         if get('max_time'):
             deadline = runner.began_at + seconds('max_time', get('max_time'))
             runner.monitor.chores.append(lambda: self._mind_the_time(deadline))

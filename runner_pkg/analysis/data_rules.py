@@ -92,16 +92,18 @@ def _step_with(run: Evidence, batch: Batch, workers: int, efficiency: float) -> 
 def _saving_with(run: Evidence, batch: Batch, workers: int, efficiency: float) -> float:
     passes = run.first['passes'] or 1
     step_s = _step_with(run, batch, workers, efficiency)
-    now_s = _rest_of_step_s(run) * run.steps + run.seconds('data_wait', 'loader_start')
+    now_s = _rest_of_step_s(run) * run.steps + _waiting_s(run, batch)
     # Nothing overlaps the first batch of a pass, and the first pass's was one-off already.
     fills_s = (passes - 1) * batch.total_s * (1 - 1 / (workers + 1))
     starts_s = (workers - run.facts['workers']) * WORKER_START_S
+    if run.facts['workers'] and not run.facts['persistent']:
+        starts_s *= passes
     return float(now_s - step_s * run.steps - fills_s - starts_s)
 
 
 def data_loading(run: Evidence) -> list[Finding]:
     facts, batch = run.facts, batch_cost(run)
-    spent_s = run.seconds('data_wait') + run.seconds('loader_start') - _restart_s(run, batch)
+    spent_s = _waiting_s(run, batch)
     if spent_s < run.train_s * (1 - 1 / MIN_SPEEDUP):
         return []
     if facts['workers'] and run.seconds('data_wait') / run.steps > 1.5 * batch.total_s:
@@ -123,7 +125,7 @@ def data_loading(run: Evidence) -> list[Finding]:
     sure = worst_s > 0 or savings[workers] > spent_s / 3
     if sure and not facts['iterable'] and run.train_s / (run.train_s - savings[workers]) >= 1.1:
         options: dict[str, Any] = {'train_dataloader.num_workers': workers}
-        if (run.first['passes'] or 2) > 1 and not facts['persistent']:
+        if (run.first['passes'] or 2) > 1 and not facts['workers']:
             options['train_dataloader.persistent_workers'] = True
         fix = f'Use {workers} loader worker{"s" * (workers > 1)}'
         threads = _threads_with(run, batch, workers, _rest_of_step_s(run))
@@ -158,6 +160,10 @@ def _handover(run: Evidence, batch: Batch, spent_s: float) -> list[Finding]:
         'Load without workers, or stack each field into one tensor in collate_fn.',
         {'train_dataloader.num_workers': 0} if run.facts['loader_in_config'] else None,
     )
+
+
+def _waiting_s(run: Evidence, batch: Batch) -> float:
+    return run.seconds('data_wait', 'loader_start') - _restart_s(run, batch)
 
 
 def _restart_s(run: Evidence, batch: Batch) -> float:

@@ -12,7 +12,7 @@ from mmengine.runner.runner import _SlicedDataset
 from mmengine.structures import BaseDataElement
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from runner_pkg.config.signatures import find_class
+from runner_pkg.config.signatures import arguments_of, find_class
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError
 from runner_pkg.registry import (
@@ -117,7 +117,10 @@ def _add_samplers(options: dict[str, Any], dataset: Any, seed: int | None, train
         cfg = resolved(DATA_SAMPLERS, sampler)
         if cfg['type'] is DefaultSampler and not training:
             cfg['round_up'] = False  # padding would count some samples twice
-        sampler = DATA_SAMPLERS.build(cfg, default_args={'dataset': dataset, 'seed': seed})
+        offered, taken = {'dataset': dataset, 'seed': seed}, arguments_of(cfg['type'])[0]
+        offered['data_source'] = dataset  # the name that torch's samplers use
+        names = ('dataset', 'seed') if taken is None else offered.keys() & taken.keys()
+        sampler = DATA_SAMPLERS.build(cfg, default_args={name: offered[name] for name in names})
     if isinstance(batch_sampler, Mapping):
         defaults = {'sampler': sampler, 'batch_size': options.pop('batch_size', 1)}
         cfg = resolved(DATA_SAMPLERS, batch_sampler)

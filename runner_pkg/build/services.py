@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -44,6 +44,8 @@ class _Format(logging.Formatter):
             self._stamp = time.strftime(self._pattern, time.localtime(self._second))
         level = '' if record.levelno == logging.INFO else f'{record.levelname}: '
         text = f'{self._stamp} {level}{record.getMessage()}'
+        if hasattr(record, 'stamp_each_line'):
+            text = text.replace('\n', f'\n{self._stamp} ')
         return f'{text}\n{self.formatException(record.exc_info)}' if record.exc_info else text
 
 
@@ -53,6 +55,8 @@ class RunLogger(MMLogger):  # type: ignore[misc]
     def __init__(self, name: str, log_file: str, log_level: str | int) -> None:
         super().__init__(name)
         self.quiet = False
+        # Writes lines that someone is holding back. They go out before any other.
+        self.deferred: Callable[[], None] | None = None
         rank = comm.rank()
         if rank:
             log_file = os.path.join(os.path.dirname(log_file), f'errors_rank{rank}.log')
@@ -70,6 +74,7 @@ class RunLogger(MMLogger):  # type: ignore[misc]
         return '', 0, '', None
 
     def callHandlers(self, record: logging.LogRecord) -> None:
+        self.catch_up()
         level = record.levelno
         hidden = self.quiet and level < logging.WARNING or hasattr(record, 'file_only')
         if level == logging.WARNING:
@@ -79,6 +84,11 @@ class RunLogger(MMLogger):  # type: ignore[misc]
         for handler in self.handlers:
             if level >= handler.level and not (hidden and handler is self.console):
                 handler.handle(record)
+
+    def catch_up(self) -> None:
+        deferred, self.deferred = self.deferred, None
+        if deferred:
+            deferred()
 
     def reopen(self) -> None:
         """After an earlier run has closed the file. mmengine writes to its stream directly."""

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from importlib import import_module
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -21,6 +21,11 @@ from runner_pkg.errors import ConfigError, nearest, suggest
 from runner_pkg.progress import whole_number
 
 _LOADER_EXTRAS = ('num_batch_per_epoch', 'disable_subprocess_warning', 'dataset')
+_PARAMWISE = (
+    *('custom_keys', 'bias_lr_mult', 'bias_decay_mult', 'norm_decay_mult', 'dwconv_decay_mult'),
+    *('flat_decay_mult', 'dcn_offset_lr_mult', 'bypass_duplicate'),
+)
+_TYPED = ('model', 'loss', 'param_scheduler', 'val_evaluator', 'test_evaluator', 'visualizer')
 _KIND_NAMES = {Mapping: 'a dict', list: 'a list', bool: 'True or False', str: 'text'}
 
 
@@ -90,6 +95,12 @@ class _Check:
         if (settings.get('auto_scale_lr') or {}).get('enable'):
             with self.at('auto_scale_lr'):
                 whole_number('base_batch_size', settings['auto_scale_lr'].get('base_batch_size'))
+        seed = (settings.get('randomness') or {}).get('seed')
+        if seed is not None and not (isinstance(seed, Integral) and 0 <= int(seed) < 2**32):
+            raise mistake(self.source, 'randomness.seed', f'{seed!r} is not from 0 to 2**32 - 1.')
+        if isinstance(settings.get('compile'), Mapping):
+            with self.at('compile'):
+                _check_compile(settings['compile'])
         if settings.get('fsdp') and settings.get('model_wrapper_cfg'):
             raise mistake(self.source, 'fsdp', 'set either this or model_wrapper_cfg, not both.')
 
@@ -98,6 +109,8 @@ class _Check:
             return
         if key in RETIRED and value:
             raise ConfigError(f'nothing reads this key of mmcv 1.x. Use {RETIRED[key]}.')
+        if key in _TYPED and isinstance(value, str):
+            raise ConfigError(f'must be a dict, not text. Write {key}=dict(type={value!r}).')
         if key not in KEYS:
             unset = [each for each in KEYS if each not in self.settings]
             match = nearest(key, unset, cutoff=0.88)
@@ -173,7 +186,7 @@ class _Check:
         if isinstance(cfg.get('dataset'), Mapping):
             self.typed(registry.DATASETS, cfg['dataset'], f'{path}.dataset')
         for key, supplied in (
-            ('sampler', ('dataset', 'seed')),
+            ('sampler', ('dataset', 'seed', 'data_source')),
             ('batch_sampler', ('sampler', 'batch_size')),
         ):
             if isinstance(cfg.get(key), Mapping):
@@ -185,6 +198,7 @@ class _Check:
             wrapper = {'type': 'OptimWrapper', **cfg}
             extras = ('constructor', 'paramwise_cfg', 'optimizer')
             self.typed(registry.OPTIM_WRAPPERS, wrapper, 'optim_wrapper', *extras)
+            self._clipping_and_groups(cfg)
             optimizer = cfg.get('optimizer')
             self.typed(registry.OPTIMIZERS, optimizer, 'optim_wrapper.optimizer', 'params')
             rate = optimizer.get('lr') if isinstance(optimizer, Mapping) else None
@@ -196,6 +210,21 @@ class _Check:
         for suffix, group in groups.items():
             for path, each in _each(group, f'param_scheduler{suffix}'):
                 self._scheduler(path, each)
+
+    def _clipping_and_groups(self, cfg: Mapping[str, Any]) -> None:
+        for path, clip in _each(cfg.get('clip_grad'), 'optim_wrapper.clip_grad'):
+            function = getattr(torch.nn.utils, f'clip_grad_{clip.get("type", "norm")}_', None)
+            with self.at(path):
+                if function is None:
+                    raise ConfigError("type must be 'norm' or 'value'.")
+                check_arguments(function, clip, ['parameters'])
+        groups = cfg.get('paramwise_cfg') if 'constructor' not in cfg else None
+        for key in groups if isinstance(groups, Mapping) else ():
+            if key not in _PARAMWISE:
+                self.warn(
+                    'optim_wrapper.paramwise_cfg',
+                    f"nothing reads '{key}'.{suggest(key, _PARAMWISE)}",
+                )
 
     def _scheduler(self, path: str, cfg: Mapping[str, Any]) -> None:
         with self.at(path):
@@ -212,6 +241,8 @@ class _Check:
             target = spelled_out if scheduler.__module__.startswith('mmengine.') else scheduler
             supplied = ['optimizer', 'param_name', 'convert_to_iter_based', 'epoch_length']
             check_arguments(target, cfg, [*supplied, 'use_betas'])
+            if isinstance(cfg.get('milestones'), int):
+                raise ConfigError(f'milestones must be a list, such as [{cfg["milestones"]}].')
         if (
             not self._by_epoch()
             and cfg.get('by_epoch', True)
@@ -236,6 +267,15 @@ class _Check:
         for path, cfg in _each(get('model_wrapper_cfg'), 'model_wrapper_cfg'):
             wrapper = {'type': 'MMDistributedDataParallel', **cfg}
             self.typed(registry.MODEL_WRAPPERS, wrapper, path, 'module')
+
+
+def _check_compile(options: Mapping[str, Any]) -> None:
+    check_arguments(torch.compile, options)
+    backend = options.get('backend')
+    if isinstance(backend, str) and backend not in (known := torch.compiler.list_backends(())):
+        raise ConfigError(
+            f"there is no backend '{backend}'.{suggest(backend, known) or ' Try inductor.'}"
+        )
 
 
 def _check_priority(priority: Any) -> None:

@@ -106,12 +106,13 @@ def _locate(path: Path) -> Path:
 def _explain(error: Exception, path: str, current: str) -> ConfigError:
     """Whatever fails while a config is read is that config's mistake."""
     if isinstance(error, SyntaxError):
-        return ConfigError(f'{error.filename}, line {error.lineno}: syntax error: {error.msg}.')
+        line = f', line {error.lineno}' if error.lineno else ''
+        return ConfigError(f'{error.filename or current}{line}: syntax error: {error.msg}.')
     if isinstance(error, json.JSONDecodeError):
         return ConfigError(f'{current}, line {error.lineno}: syntax error: {error.msg}.')
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        line = error.problem_mark.line + 1
-        return ConfigError(f'{current}, line {line}: syntax error: {error.problem}.')
+        number = error.problem_mark.line + 1
+        return ConfigError(f'{current}, line {number}: syntax error: {error.problem}.')
     if isinstance(error, RecursionError):
         return ConfigError(f'{path}: it is nested too deeply, or its _base_ files form a loop.')
     frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name == '<module>']

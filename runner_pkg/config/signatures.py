@@ -45,18 +45,17 @@ def check_arguments(target: Any, given: Mapping[str, Any], supplied: Collection[
             continue
         assert accepted is not None
         if key not in accepted:
-            choices = [each for each in (*accepted, *supplied) if each not in given]
+            choices = {*accepted, *supplied}
             raise ConfigError(f"{name} has no argument '{key}'.{suggest(key, choices)}")
-        default = accepted[key].default
-        if isinstance(default, bool) and isinstance(value, str) and not _takes_text(accepted[key]):
+        if isinstance(value, str) and _is_flag(accepted[key]):
             raise ConfigError(f'{key} must be True or False, not the text {value!r}.')
     for key in required:
         if key not in given and key not in supplied:
             raise ConfigError(f"{name} needs the argument '{key}'.")
 
 
-def _takes_text(parameter: inspect.Parameter) -> bool:
-    return parameter.annotation not in (bool, 'bool')
+def _is_flag(parameter: inspect.Parameter) -> bool:
+    return parameter.annotation in (bool, 'bool', bool | None, 'bool | None')
 
 
 def find_class(kind: Registry, cfg: Any, fallback: Any = None) -> Any:

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from mmengine import fileio
 
 from runner_pkg import files
 from runner_pkg.distributed import comm
-from runner_pkg.errors import ConfigError, suggest
+from runner_pkg.errors import ConfigError, nearest, suggest
 from runner_pkg.hooks import scores
 from runner_pkg.hooks.base import Hook, RunnerLike
 from runner_pkg.hooks.values import scalars_of
@@ -23,6 +24,7 @@ from runner_pkg.state.plain import Flattener
 from runner_pkg.state.saving import SaveRequest
 from runner_pkg.state.store import is_remote
 
+_CONTENT = ('meta', 'state_dict', 'ema_state_dict', 'optimizer', 'param_schedulers', 'message_hub')
 PHASES = ('train', 'val')
 
 
@@ -68,9 +70,12 @@ class CheckpointHook(Hook):
         self.save_last, self.background = save_last, background
         self.save_begin = whole_number('save_begin', save_begin, 0)
         self.filename_tmpl = filename_tmpl or ('epoch_{}.pth' if by_epoch else 'iter_{}.pth')
-        if self.filename_tmpl.count('{') != 1 or self.filename_tmpl.format(1) == self.filename_tmpl:
+        if not re.fullmatch(r'[^{}]*\{0?(:\d*d?)?\}[^{}]*', self.filename_tmpl):
             raise ConfigError("filename_tmpl needs one '{}' for the number, as in 'epoch_{}.pth'.")
         self.published_keys = _listed(published_keys)
+        for key in set(self.published_keys) - set(_CONTENT):  # a hook may add keys of its own
+            if nearest(key, _CONTENT, cutoff=0.85):
+                raise ConfigError(f"published_keys: there is no '{key}'.{suggest(key, _CONTENT)}")
         self.phases = _listed(phases)
         for phase in set(self.phases) - set(PHASES):
             raise ConfigError(f"phases: there is no '{phase}'.{suggest(phase, PHASES)}")
@@ -217,6 +222,8 @@ class CheckpointHook(Hook):
     def _publish(self, runner: RunnerLike, source: str) -> None:
         content = weights.read_weights(source, trust=False)
         plain = Flattener()({key: content[key] for key in self.published_keys if key in content})
+        if not plain:
+            raise ConfigError(f'it has none of published_keys, only: {", ".join(content)}.')
         data = io.BytesIO()
         torch.save(plain, data)
         path = (

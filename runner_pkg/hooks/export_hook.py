@@ -57,6 +57,7 @@ class ExportHook(Hook):
         self._batch: Any = None
 
     def before_train(self, runner: RunnerLike) -> None:
+        self._timestamp = runner.timestamp
         path = under_work_dir(runner, self.path)
         make_folder('path', path.parent)
         if path.is_dir():
@@ -105,6 +106,10 @@ class ExportHook(Hook):
             loaded = self._save_and_load(call, with_size(size), batched, str(aside))
             for each in (size, size + 1) if self.dynamic_batch else (size,):
                 self._check(loaded(*with_size(each)), call(*with_size(each)), each)
+            if path.exists():  # an earlier run's, as precious as its checkpoints
+                earlier = path.parent / f'before_{self._timestamp}'
+                earlier.mkdir(exist_ok=True)
+                os.replace(path, earlier / path.name)
             os.replace(aside, path)
         finally:
             aside.unlink(missing_ok=True)

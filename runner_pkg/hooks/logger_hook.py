@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from mmengine import fileio
+from mmengine.dataset import InfiniteSampler
 
 from runner_pkg import files
 from runner_pkg.batches import count_samples
@@ -18,8 +19,17 @@ from runner_pkg.loops import length_of
 from runner_pkg.progress import whole_number
 from runner_pkg.redact import redact_text
 from runner_pkg.registry import HOOKS
-from runner_pkg.state.seeking import batch_size_of
+from runner_pkg.state.seeking import batch_size_of, sampler_of
 from runner_pkg.state.store import is_remote
+
+_QUIET_S = 0.05
+
+
+def _batch_sizes(loader: Any) -> tuple[float, int]:
+    """The size of a batch, or 0 if the loader does not say, and how much the last one lacks."""
+    size, batches, sampler = batch_size_of(loader) or 0, length_of(loader), sampler_of(loader)
+    samples = None if isinstance(sampler, InfiniteSampler) else length_of(sampler)
+    return size, max(0, size * batches - samples) if batches and samples else 0
 
 
 def _clock(seconds: float) -> str:
@@ -57,13 +67,16 @@ class LoggerHook(Hook):
         self._records: Records | None = None
         self._resumed_mark: dict[str, Any] | None = None
         self._began = False
-        self._logged_iter = self._epoch_steps = self._samples = 0
+        self._logged_iter = self._epoch_steps = 0
+        self._backlog: list[tuple[int, int, int, dict[str, float], float, float | None]] = []
+        self._quiet_until = 0.0
         self._epoch_sums: dict[str, float] = {}
 
     def before_run(self, runner: RunnerLike) -> None:
         if self.out_dir and not is_remote(self.out_dir):
             files.check_writable(self.out_dir, 'LoggerHook out_dir')
         self._records = Records(runner.log_dir) if comm.rank() == 0 else None
+        self._runner = runner
         self._forwards = bool(runner.cfg.get('visualizer'))
         processor = runner.cfg.get('log_processor')
         self._window = processor.get('window_size') if isinstance(processor, dict) else None
@@ -73,7 +86,9 @@ class LoggerHook(Hook):
         self._began = True
         self._by_epoch = getattr(runner, 'by_epoch', runner.log_processor.by_epoch)
         self._length = length_of(runner.train_dataloader) if self._by_epoch else runner.max_iters
-        self._batch_size = batch_size_of(runner.train_dataloader)
+        self._samples, self._short_by = _batch_sizes(runner.train_dataloader)
+        if self._short_by and not self._by_epoch:
+            self._samples -= self._short_by / len(runner.train_dataloader)
         if self._resumed_mark is None:
             self._logged_iter = runner.iter
         elif self._records:
@@ -106,37 +121,64 @@ class LoggerHook(Hook):
         return values
 
     def _log_window(self, runner: RunnerLike, done: int, batch: Any) -> None:
-        step = runner.iter + 1
+        step, epoch = runner.iter + 1, runner.epoch + 1
+        self._samples = self._samples or count_samples(batch) or 0
+        samples = self._mean_samples(step - self._logged_iter, done == self._length)
         values = self._take_window(runner, step)
         if self._window:
             values = train_values(runner, self._window)
         if runner.log_processor.custom_cfg:
             values.update(self._custom(runner, done))
-        self._samples = (self._batch_size or count_samples(batch) or 0) * runner.world_size
-        record = self._record(runner, 'train', step, runner.epoch + 1, values)
         if self._records is None:
             return
-        epoch = f'Epoch {runner.epoch + 1}/{runner.max_epochs}' if self._by_epoch else 'Step'
-        runner.logger.info(f'{epoch} [{done}/{self._length}]  {self._text(values, record)}')
-        self._records.write(record)
         if self._forwards:
-            shown = {**values, 'epoch': runner.epoch + 1, 'iter': step}
-            self._forward(runner, 'train', shown, step)
+            self._forward(runner, 'train', {**values, 'epoch': epoch, 'iter': step}, step)
+        eta_s = runner.message_hub.get_info('eta')
+        self._backlog.append((step, epoch, done, values, samples, eta_s))
+        # Windows that come faster than anyone reads are written together, at a third of the cost.
+        if perf_counter() < self._quiet_until:
+            runner.logger.deferred = self._write_backlog
+        else:
+            self._write_backlog()
+
+    def _mean_samples(self, steps: int, ends_epoch: bool) -> float:
+        """Samples in a step, on one rank. An epoch's last batch may be short."""
+        return self._samples - self._short_by * (ends_epoch and self._by_epoch) / steps
+
+    def _write_backlog(self) -> None:
+        runner, backlog, self._backlog = self._runner, self._backlog, []
+        if not backlog or self._records is None:
+            return
+        lines, records, memory_mb, epochs = [], [], peak_memory_mb(), runner.max_epochs
+        for step, epoch, done, values, samples, eta_s in backlog:
+            records.append(self._record('train', step, epoch, values, samples, memory_mb, eta_s))
+            title = f'Epoch {epoch}/{epochs}' if self._by_epoch else 'Step'
+            lines.append(f'{title} [{done}/{self._length}]  {self._text(values, records[-1])}')
+        self._records.write(*records)
+        runner.logger.info('\n'.join(lines), extra={'stamp_each_line': True})
+        if hasattr(runner.logger, 'deferred'):
+            self._quiet_until = perf_counter() + _QUIET_S
 
     def _record(
-        self, runner: RunnerLike, kind: str, step: int, epoch: int, values: dict[str, float]
+        self,
+        kind: str,
+        step: int,
+        epoch: int,
+        values: dict[str, float],
+        samples: float,
+        memory_mb: float,
+        eta_s: float | None,
     ) -> dict[str, Any]:
-        step_s = values.get('time')
-        samples = self._samples or (self._batch_size or 0) * runner.world_size
+        step_s, ranks = values.get('time'), self._runner.world_size
         return {
             'format': 1,
             'kind': kind,
             'iter': step,
             'epoch': epoch,
             **values,
-            'samples_per_s': samples / step_s if samples and step_s else None,
-            'memory_mb': peak_memory_mb(),
-            'eta_s': runner.message_hub.get_info('eta'),
+            'samples_per_s': samples * ranks / step_s if samples and step_s else None,
+            'memory_mb': memory_mb,
+            'eta_s': eta_s,
         }
 
     def _text(self, values: dict[str, float], record: dict[str, Any]) -> str:
@@ -171,13 +213,16 @@ class LoggerHook(Hook):
         runner.visualizer.add_scalars(values, step=step, file_path=f'{runner.timestamp}.json')
 
     def after_train_epoch(self, runner: RunnerLike) -> None:
+        self._write_backlog()
         if runner.iter > self._logged_iter:
             self._take_window(runner, runner.iter)
         steps, sums = self._epoch_steps, self._epoch_sums
         self._epoch_steps, self._epoch_sums = 0, {}
         if steps and self._by_epoch and self._records:
             values = {key: total / steps for key, total in sums.items()}
-            record = self._record(runner, 'epoch', runner.iter, runner.epoch + 1, values)
+            samples, eta_s = self._mean_samples(steps, True), runner.message_hub.get_info('eta')
+            place = ('epoch', runner.iter, runner.epoch + 1)
+            record = self._record(*place, values, samples, peak_memory_mb(), eta_s)
             runner.logger.info(f'Epoch {runner.epoch + 1} done  {self._text(values, record)}')
             self._records.write(record)
 
@@ -203,6 +248,7 @@ class LoggerHook(Hook):
     def _log_metrics(self, runner: RunnerLike, phase: str, metrics: dict[str, Any]) -> None:
         if self._records is None:
             return
+        self._write_backlog()
         trains = runner._train_loop is not None and not isinstance(runner._train_loop, dict)
         epoch, step = (runner.epoch, runner.iter) if trains else (0, 0)
         scalars, seconds = scalars_of(metrics), perf_counter() - self._eval_began
@@ -221,6 +267,7 @@ class LoggerHook(Hook):
     def after_run(self, runner: RunnerLike) -> None:
         if self._records is None:
             return
+        self._write_backlog()
         self._records.close()
         if not self.out_dir:
             return
@@ -235,9 +282,12 @@ class LoggerHook(Hook):
 
     def on_exception(self, runner: RunnerLike, exception: BaseException) -> None:
         if self._records:
+            self._write_backlog()
             self._records.close()
 
     def state_dict(self) -> dict[str, Any]:
+        if self._backlog:
+            self._write_backlog()
         return {
             'mark': self._resumed_mark or (self._records.mark() if self._records else None),
             'logged_iter': self._logged_iter,

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from runner_pkg.errors import ConfigError
 from runner_pkg.hooks.base import Hook, RunnerLike
 from runner_pkg.registry import HOOKS
 from runner_pkg.state.snapshot import schedulers
@@ -29,4 +30,10 @@ class ParamSchedulerHook(Hook):
         if metrics is not None and getattr(runner, 'phase', 'train') == 'train':
             for scheduler in schedulers(runner):
                 if getattr(scheduler, 'need_val_args', False) and scheduler.by_epoch:
+                    monitor = getattr(scheduler, 'monitor', None)
+                    if monitor and monitor not in metrics:
+                        raise ConfigError(
+                            f"param_scheduler: monitor='{monitor}' is not a metric. "
+                            f'The metrics are: {", ".join(metrics)}.'
+                        )
                     scheduler.step(metrics)

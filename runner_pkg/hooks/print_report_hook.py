@@ -125,6 +125,8 @@ class PrintReportHook(Hook):
         self._row, self._metrics = {}, {}
         if comm.rank() != 0:
             return
+        if hasattr(runner.logger, 'catch_up'):
+            runner.logger.catch_up()
         values = [_find(entry, known) for entry in self.entries]
         rows = self._rows_below_header % _ROWS_PER_HEADER
         if rows == 0:

@@ -22,10 +22,10 @@ class Records:
         self._path = Path(log_dir, NAME)
         self._file: BinaryIO | None = None
 
-    def write(self, record: dict[str, Any]) -> None:
+    def write(self, *records: dict[str, Any]) -> None:
         if self._file is None:
             self._file = open(self._path, 'ab', buffering=0)  # noqa: SIM115
-        self._file.write(orjson.dumps(record, _plain, _OPTIONS))
+        self._file.write(b''.join([orjson.dumps(each, _plain, _OPTIONS) for each in records]))
 
     def close(self) -> None:
         if self._file:

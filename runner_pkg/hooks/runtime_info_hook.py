@@ -51,7 +51,7 @@ class RuntimeInfoHook(Hook):
         for name, value in outputs.items() if outputs else ():
             if isinstance(value, torch.Tensor):
                 # A loss is a new tensor each step. Anything else may be changed in place later.
-                value = value.detach() if value.grad_fn else value.detach().clone()
+                value = value.detach() if value.requires_grad else value.detach().clone()
             (updates.get(name) or self._first(runner, name, value))(value)
 
     def _first(self, runner: RunnerLike, name: str, value: Any) -> Any:

@@ -37,9 +37,8 @@ def check(on_trace_ready: Any) -> None:
         )
     sort_by, rows = on_trace_ready.get('sort_by'), on_trace_ready.get('row_limit', 1)
     if sort_by is not None and sort_by not in SORT_KEYS:
-        raise InputError(
-            f"on_trace_ready: there is no sort_by '{sort_by}'.{suggest(sort_by, SORT_KEYS)}"
-        )
+        hint = suggest(sort_by, SORT_KEYS) or " Try 'self_cpu_time_total' or 'count'."
+        raise InputError(f"on_trace_ready: there is no sort_by '{sort_by}'.{hint}")
     if not isinstance(rows, int):
         raise InputError(f'on_trace_ready: row_limit must be a whole number, not {rows!r}.')
 

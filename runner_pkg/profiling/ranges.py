@@ -36,6 +36,7 @@ class Ranges:
     def __init__(self, timeline: Timeline | None, model: nn.Module | None) -> None:
         self._timeline = timeline
         self._line: Any = None
+        self._last = ''
         self._layers: list[Any] = []
         self._names = {} if model is None else layer_names(model)
         self._handles = []
@@ -59,7 +60,14 @@ class Ranges:
             self._line.__exit__(None, None, None)
         # Steps begin and end inside the profiler hook, so a range around it would straddle two.
         skipped = line.name in ('other', 'profiling', 'idle')
-        self._line = None if skipped else _open(line.label)
+        # The step's own code goes on after each call of the optimizer wrapper.
+        resumed = line.name == 'forward' and self._last in (
+            'backward',
+            'optimizer',
+            'waiting_for_ranks',
+        )
+        self._last = line.name
+        self._line = None if skipped else _open('rest of train_step' if resumed else line.label)
 
     def _enter(self, module: nn.Module, args: Any) -> None:
         if id(module) in self._names:

@@ -5,7 +5,7 @@ The result shares no container with its source, so training may go on while it i
 
 import enum
 import os
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 KIND = '__kind__'
 _ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.Size))
 _TORCH_ATOMS = (torch.dtype, torch.device)
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set, str)}
 _DROP = object()
 
 
@@ -31,6 +32,11 @@ class Flattener:
             return value
         if isinstance(value, torch.Tensor):
             return self._copy(value)
+        if isinstance(value, defaultdict) and value.default_factory is not None:
+            factory = getattr(value.default_factory, '__name__', '')
+            if _FACTORIES.get(factory) is value.default_factory:
+                return {KIND: 'defaultdict', 'factory': factory, 'items': self(dict(value), where)}
+            self.dropped.append(f'the default_factory of {where.lstrip(".")}')
         if isinstance(value, Mapping):
             return self._mapping(value, where)
         if isinstance(value, list | tuple | set | frozenset | deque):
@@ -71,7 +77,7 @@ class Flattener:
 
 
 def revive(value: Any) -> Any:
-    """Undo `Flattener` for arrays and deques."""
+    """Undo `Flattener` for arrays, deques and defaultdicts."""
     if type(value) in (list, tuple):
         return type(value)(map(revive, value))
     if not isinstance(value, dict):
@@ -79,6 +85,8 @@ def revive(value: Any) -> Any:
     if value.get(KIND) == 'ndarray':
         flat = np.frombuffer(value['data'].numpy().tobytes(), np.dtype(value['dtype']))
         return flat.reshape(value['shape']).copy()
+    if value.get(KIND) == 'defaultdict':
+        return defaultdict(_FACTORIES[value['factory']], revive(value['items']))
     if value.get(KIND) == 'deque':
         return deque(map(revive, value['items']), value['maxlen'])
     result = value.copy()

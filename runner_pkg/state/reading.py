@@ -21,7 +21,7 @@ SHARDED_INDEX = 'state.pth'
 
 
 class UnsafeCheckpoint(CheckpointError):
-    """The file is whole, but opening it would run code, or needs a later release."""
+    """The file is whole, but must not be used: it would run code, say, or is of a later release."""
 
 
 class Inert:

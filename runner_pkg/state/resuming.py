@@ -75,6 +75,16 @@ def _find_here(where: Store, resume: bool | str, warn: Any, peek: bool) -> Found
             names = [path.name for family in where.families() for path in family]
             raise ConfigError(f'resume: there is no {named}.{suggest(Path(named).name, names)}')
         named = str(inside)
+    if (
+        resume is not True
+        and Path(named).is_dir()
+        and not Path(named, reading.SHARDED_INDEX).exists()
+    ):
+        raise ConfigError(
+            f'resume: {named} is a folder. Name it with --work-dir, and give --resume alone.'
+        )
+    if resume is not True and Path(named).name == store.POINTER:
+        named = str(store.follow(Path(named)))
     found = where.newest(warn, peek=peek) if resume is True else where.open(Path(named), peek=peek)
     if found and not peek and OURS in found.content:
         try:
@@ -137,7 +147,10 @@ def restore(runner: Any, found: Found, *, tell_hooks: bool = True) -> Resumed:
 def _restore_optimizer(runner: Any, content: dict[str, Any], path: Path) -> list[str]:
     if 'optimizer' not in content:
         return ['the file holds no optimizer state']
+    was = content.get(OURS, {}).get('shared', {}).get('optimizer_kinds')
     try:
+        if was and was != snapshot.optimizer_kinds(runner):
+            raise ValueError(f'it is {" and ".join(was)}')
         runner.optim_wrapper.load_state_dict(content['optimizer'])
     except (ValueError, KeyError, AssertionError) as error:
         raise CheckpointError(

@@ -1,6 +1,7 @@
 """What a checkpoint holds, taken from a runner and put back into one."""
 
 import copy
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -62,12 +63,21 @@ def set_scheduler_states(runner: Any, saved: Any) -> None:
         scheduler.load_state_dict({k: v for k, v in state.items() if k not in skipped})
 
 
+def kinds(objects: list[Any]) -> list[str]:
+    return [type(each).__name__ for each in objects]
+
+
+def optimizer_kinds(runner: Any) -> list[str]:
+    return kinds([each.optimizer for each in wrappers_of(runner.optim_wrapper)])
+
+
 def _groups(runner: Any) -> list[dict[str, Any]]:
     return [group for each in wrappers_of(runner.optim_wrapper) for group in each.param_groups]
 
 
 def _group_settings(runner: Any) -> list[dict[str, Any]]:
-    return [{k: v for k, v in group.items() if k != 'params'} for group in _groups(runner)]
+    groups = [] if runner.optim_wrapper is None else _groups(runner)
+    return [{k: v for k, v in group.items() if k != 'params'} for group in groups]
 
 
 def _set_group_settings(runner: Any, settings: list[dict[str, Any]]) -> None:
@@ -90,6 +100,7 @@ class Snapshots:
 
     def __init__(self, runner: Any) -> None:
         self._runner = runner
+        self._groups_as_built = copy.deepcopy(_group_settings(runner))
         self._as_built = [Flattener()(each.state_dict()) for each in schedulers(runner)]
 
     def shared(self, position: Position) -> dict[str, Any]:
@@ -106,6 +117,8 @@ class Snapshots:
                 for each, built in zip(schedulers(runner), self._as_built, strict=False)
             ],
             'scheduler_ends': [getattr(each, 'end', None) for each in schedulers(runner)],
+            'scheduler_kinds': kinds(schedulers(runner)),
+            'optimizer_kinds': optimizer_kinds(runner),
             'scalars': runner.message_hub.saved_scalars(),
             'info': runner.message_hub.saved_info(),
             'bucket_order': wrappers.bucket_order(runner.model),
@@ -127,6 +140,27 @@ class Snapshots:
             state['buffers'] = {k: buffer for k, buffer in model.named_buffers() if k in saved}
         return state
 
+    def _restore_schedule(self, shared: dict[str, Any]) -> list[str]:
+        runner, current = self._runner, schedulers(self._runner)
+        if shared['scheduler_kinds'] == kinds(current):
+            _set_group_settings(runner, shared['groups'])
+            saved = zip(current, shared['schedulers'], shared['scheduler_ends'], strict=True)
+            for scheduler, state, end in saved:
+                scheduler.load_state_dict({**scheduler.state_dict(), **state})
+                compat.extend_schedule(scheduler, end)
+            return []
+        _set_group_settings(runner, self._groups_as_built)
+        steps, epochs = shared['position']['iter'], shared['position']['epoch']
+        length = (steps - shared['position']['batch']) // epochs if epochs else steps + 1
+        with warnings.catch_warnings():  # that the optimizer takes no step in between
+            warnings.simplefilter('ignore')
+            for step in range(1, steps + 1):
+                ends_epoch = step % length == 0 and step // length <= epochs
+                for scheduler in current:
+                    if ends_epoch or not scheduler.by_epoch:
+                        scheduler.step()
+        return ['the schedulers are of other kinds, and were run forward from the start']
+
     def restore(self, shared: dict[str, Any], ranks: list[dict[str, Any]]) -> list[str]:
         """All but the generators. Returns the reasons, if any, why the run will differ."""
         runner, reasons = self._runner, []
@@ -138,11 +172,7 @@ class Snapshots:
         elif not same_ranks:
             reasons.append("a hook saved it directly, so it has only rank 0's random state")
         runner.earlier_folders = shared['folders']
-        _set_group_settings(runner, shared['groups'])
-        saved = zip(shared['schedulers'], shared['scheduler_ends'], strict=True)
-        for scheduler, (state, end) in zip(schedulers(runner), saved, strict=False):
-            scheduler.load_state_dict({**scheduler.state_dict(), **state})
-            compat.extend_schedule(scheduler, end)
+        reasons += self._restore_schedule(shared)
         runner.message_hub.restore(shared['scalars'], shared['info'])
         wrappers.restore_bucket_order(runner.model, shared['bucket_order'])
         for name, stream in runner.streams().items():

@@ -46,6 +46,12 @@ def point_to(work_dir: Path, checkpoint: str) -> None:
         file.write(os.fsencode(checkpoint))
 
 
+def follow(pointer: Path) -> Path:
+    """The file that a `last_checkpoint` names: the one beside it, if its folder has moved."""
+    named = Path(pointer.read_text('utf-8-sig', 'replace').strip())
+    return pointer.with_name(named.name) if pointer.with_name(named.name).exists() else named
+
+
 @dataclass(frozen=True)
 class Found:
     path: Path
@@ -96,10 +102,15 @@ class Store:
         """The good checkpoint that is furthest on; None if there are no checkpoints at all."""
         best: Found | None = None
         problems = []
-        for family in self.families():
+        # A work_dir that was renamed has another folder under `out_dir`, but still knows the old.
+        elsewhere = [
+            [path] for path in [Path(self.pointer())] if path.name and os.path.exists(path)
+        ]
+        for family in self.families() or elsewhere:
             for path in family:
                 try:
                     found = self.open(path, peek=peek)
+                    self._check_owner(found)
                 except reading.UnsafeCheckpoint:
                     raise
                 except CheckpointError as error:
@@ -121,6 +132,17 @@ class Store:
         if not reading.is_resumable(content):
             raise CheckpointError(f'{path} holds no training state; use load_from for weights.')
         return Found(path, content)
+
+    def _check_owner(self, found: Found) -> None:
+        """Two work_dirs of one name share a folder under `out_dir`."""
+        work_dir = self.folders[0]
+        runs = found.content.get(reading.OURS, {}).get('shared', {}).get('folders')
+        outside = runs and work_dir not in found.path.parents and self.pointer()
+        if outside and not any((work_dir / name).is_dir() for name in runs):
+            raise reading.UnsafeCheckpoint(
+                f'{found.path} is from another run that shares this out_dir. Look for this '
+                "run's files in a before_* folder beside it, and name one with --resume."
+            )
 
     def clear_temporary(self) -> None:
         for folder in self.folders:
@@ -144,7 +166,7 @@ class Store:
             if notes_path(path).exists():
                 os.replace(notes_path(path), notes_path(target))
             moved.append(path.replace(target))
-        return moved
+        return [path for path in moved if path.name != POINTER]
 
     def _is_later(self, path: Path, than: Found) -> bool:
         """Checkpoints of some other run count too: a later resume could mistake them for ours."""

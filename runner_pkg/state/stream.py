@@ -247,6 +247,7 @@ class Stream:
             'batch': self.batch,
             'samples': self._offset_samples + self.batch * self.samples_per_step,
             'samples_per_step': self.samples_per_step,
+            'dataset_size': _size(dataset),
             'in_workers': self.workers > 0,
             'seed_drawn': self.seed_drawn,
             'opening': self._opening if under_way else None,
@@ -273,6 +274,10 @@ class Stream:
                 f'{self.samples_per_step} (another batch size or world size)'
             )
             self.batch = -(-state['samples'] // self.samples_per_step)
+        if state['dataset_size'] != _size(dataset):
+            reasons.append(
+                f'the dataset had {state["dataset_size"]} samples and has {_size(dataset)}'
+            )
         if state['in_workers'] != (self.workers > 0):
             reasons.append('loading moved into or out of workers, so random transforms differ')
         if self.workers and (keeper is not None or rng.capture_owned([dataset])):
@@ -282,6 +287,10 @@ class Stream:
         self._offset_samples = state['samples'] - self.batch * self.samples_per_step
         self._resume = state if self.batch else None
         return reasons
+
+
+def _size(dataset: Any) -> int | None:
+    return len(dataset) if hasattr(dataset, '__len__') else None
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Putting weights into a model, from a checkpoint, a state dict, safetensors, a URL or a hub."""
 
+import glob
 import hashlib
 import json
 from collections import OrderedDict
@@ -16,7 +17,7 @@ from runner_pkg import files
 from runner_pkg.distributed import comm, wrappers
 from runner_pkg.errors import CheckpointError, InputError
 from runner_pkg.redact import redact_text
-from runner_pkg.state import reading
+from runner_pkg.state import reading, store
 from runner_pkg.state.plain import revive
 
 _HUB_FILES = ('model.safetensors', 'model.safetensors.index.json', 'pytorch_model.bin')
@@ -87,7 +88,12 @@ def _fetch(source: str) -> Path:
     if source.startswith('hf://'):
         return _from_hub(source.removeprefix('hf://'))
     if '://' not in source:
-        return Path(source).expanduser()
+        path = Path(source).expanduser()
+        if path.name == store.POINTER:
+            return store.follow(path)
+        # A run that starts from a checkpoint in its own work_dir sets that file aside.
+        aside = [] if path.exists() else path.parent.glob(f'before_*/{glob.escape(path.name)}')
+        return max(aside, default=path)
     name = f'{hashlib.sha256(source.encode()).hexdigest()[:12]}-{Path(urlsplit(source).path).name}'
     path = Path(torch.hub.get_dir(), 'checkpoints', name)
     if not path.exists():
@@ -162,9 +168,18 @@ def _load(model: nn.Module, weights: Mapping[str, Any], original: Any) -> tuple[
 
 
 def load_matching(
-    model: nn.Module, weights: Mapping[str, Any], source: str, log: Any, *, strict: bool = False
+    model: nn.Module,
+    weights: Mapping[str, Any],
+    source: str,
+    log: Any,
+    *,
+    strict: bool = False,
+    whole: bool = False,
 ) -> None:
-    """Load what fits. A layer of another shape, such as a new head, keeps its fresh weights."""
+    """Load what fits. A layer of another shape, such as a new head, keeps its fresh weights.
+
+    `whole` refuses to leave any parameter fresh, and `strict` refuses any difference.
+    """
     source = redact_text(source)
     renamed = _renamed(weights, model)
     mismatched = _misfits(model, renamed)
@@ -183,7 +198,8 @@ def load_matching(
         'mismatched in shape, and left fresh': mismatched,
     }
     notes = [f'{len(keys)} {what}: {_few(keys)}' for what, keys in groups.items() if keys]
-    if strict and notes:
+    fresh = {*missing, *mismatched} & dict(model.named_parameters()).keys()
+    if (strict and notes) or (whole and fresh):
         raise InputError(f'{source} does not fit the model: {"; ".join(notes)}.')
     say: Callable[[str], None] = log.warning if notes else log.info
     say('\n  '.join([f'Loaded {count} tensors from {source}.', *notes]))

@@ -58,7 +58,7 @@ def shadowed(
     lines = {
         'backward': timeline.backward,
         'step': timeline.optimizer,
-        'zero_grad': timeline.optimizer,
+        'zero_grad': timeline.line('optimizer', 'zero_grad'),
     }
     placed = []
     for wrapper in wrappers_of(optim_wrapper):

@@ -67,6 +67,14 @@ MISTAKES = {
     (
         'train_dataloaders = train_dataloader; del train_dataloader'
     ): "Is 'train_dataloaders' meant to be it?",
+    'randomness = dict(seed=-1)': 'randomness.seed: -1 is not from 0',
+    "loss = 'MSELoss'": "Write loss=dict(type='MSELoss')",
+    "compile = dict(backend='eagre')": "Did you mean 'eager'?",
+    "optim_wrapper['clip_grad'] = dict(maxnorm=1)": "Did you mean 'max_norm'?",
+    'default_hooks = dict(checkpoint=dict(intervall=1))': "Did you mean 'interval'?",
+    "default_hooks = dict(checkpoint=dict(published_keys='statedict'))": "mean 'state_dict'?",
+    "default_hooks = dict(checkpoint=dict(filename_tmpl='{n}.pth'))": "needs one '{}'",
+    "train_cfg['dynamic_intervals'] = [1, 2]": 'dynamic_intervals must be a list of',
     'randomness = dict(sed=1)': "randomness: there is no 'sed'. Did you mean 'seed'?",
     "max_time = 'soon'": "max_time: 'soon' is no duration",
     "device = 'cuda:99'": 'device: cuda:99 was asked for',
@@ -84,6 +92,7 @@ OVERRIDES = {
     'train_cfg.max_epochs': 'write it as key=value',
     'optim_wrapper.optimizer.lr=0,01': 'a number takes a point, not a comma: 0.01',
     'optim_wrapper.optimizer.lr=1,5': 'lr is a number',
+    'train_dataloader.shuffle=no': 'shuffle must be True or False',
     'rate=fast': 'rate is a number',
     'train_dataloader.num_worker=2': "Did you mean 'num_workers'?",
     'custom_hooks.0.interval=2': "there is no list 'custom_hooks'",
@@ -132,6 +141,7 @@ def test_a_missing_file_suggests_its_neighbour(here):
             "custom_hook = [dict(type='EMAHook')]",
             "nothing reads 'custom_hook'. Did you mean 'custom_hooks'?",
         ),
+        ("optim_wrapper['paramwise_cfg'] = dict(bias_lr_mul=0)", "mean 'bias_lr_mult'?"),
         ('param_schedulers = []', "Did you mean 'param_scheduler'?"),
         (
             "train_cfg = dict(max_iters=2); param_scheduler = dict(type='ConstantLR')",

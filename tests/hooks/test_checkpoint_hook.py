@@ -4,6 +4,7 @@ import math
 import pytest
 import torch
 
+from runner_pkg.errors import CheckpointError
 from tests import kit
 
 
@@ -74,3 +75,21 @@ def test_a_published_file_has_only_the_chosen_keys_and_its_hash_in_its_name(tmp_
     (path,) = (tmp_path / 'run').glob('epoch_3-*.pth')
     assert list(torch.load(path)) == ['state_dict']
     assert hashlib.sha256(path.read_bytes()).hexdigest()[:8] in path.name
+
+
+def test_a_renamed_work_dir_finds_its_files_under_out_dir(tmp_path):
+    cfg = saving(tmp_path, interval=1, out_dir=str(tmp_path / 'out'))
+    with pytest.raises(kit.Crash):
+        kit.train(cfg, kit.crash_at(7))
+    renamed = (tmp_path / 'run').rename(tmp_path / 'renamed')
+    assert 'epoch_1.pth at step 5' in kit.log_of(kit.train(cfg, work_dir=renamed, resume=True))
+
+
+def test_a_run_does_not_resume_from_another_that_shares_its_out_dir(tmp_path, monkeypatch):
+    cfg = saving(tmp_path, interval=1, out_dir=str(tmp_path / 'out'))
+    kit.train(cfg)
+    with monkeypatch.context() as later:
+        later.setattr('time.strftime', lambda *_: 'later')
+        kit.train(cfg, work_dir=tmp_path / 'other/run')
+    with pytest.raises(CheckpointError, match='another run that shares this out_dir'):
+        kit.train(cfg, resume=True)

@@ -18,7 +18,7 @@ def load(path):
 
 def export(model, batch, folder, **arguments):
     """Export a plain module that takes the whole batch; returns the warnings."""
-    runner = SimpleNamespace(model=model, logger=MagicMock(), work_dir=str(folder))
+    runner = SimpleNamespace(model=model, logger=MagicMock(), work_dir=str(folder), timestamp='1')
     hook = ExportHook(**arguments)
     hook.before_train(runner)
     hook.before_train_iter(runner, 0, batch)

@@ -50,3 +50,11 @@ def test_a_configured_visualizer_and_log_processor_are_honoured(tmp_path):
     lines = Path(runner.log_dir, 'vis_data/scalars.json').read_text().splitlines()
     steps = [line for line in map(json.loads, lines) if 'lr' in line]
     assert len(steps) == 15 and steps[-1]['top'] == max(line['loss'] for line in steps)
+
+
+def test_samples_a_second_allows_for_a_short_last_batch(tmp_path):
+    cfg = kit.config(tmp_path)
+    cfg['train_dataloader']['batch_size'] = 6
+    kit.train(cfg)
+    records = [*kit.records(tmp_path)[:4], kit.records(tmp_path, 'epoch')[0]]
+    assert [r['samples_per_s'] * r['time'] for r in records] == pytest.approx([6, 6, 6, 2, 5])

@@ -1,5 +1,6 @@
 import itertools
 import shutil
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -167,13 +168,14 @@ def test_an_iterable_dataset_resumes_exactly_if_it_has_state(tmp_path, dataset, 
 
 class Stateful(Hook):
     def __init__(self):
-        self.state = {'epochs': 0, 'steps': np.zeros(2, np.int32)}
+        self.state = {'epochs': 0, 'steps': np.zeros(2, np.int32), 'seen': defaultdict(int)}
 
     def before_train_epoch(self, runner):
         self.state['epochs'] += 1
 
     def after_train_iter(self, runner, **_):
         self.state['steps'] += 1
+        self.state['seen'][runner.epoch] += 1
 
     def state_dict(self):
         return self.state
@@ -186,6 +188,7 @@ def test_a_hook_keeps_its_state_and_counts_each_epoch_once(tmp_path):
     runner = interrupted(kit.config(tmp_path, every=1, custom_hooks=[dict(type=Stateful)]), 3, 7)
     state = next(hook.state for hook in runner.hooks if isinstance(hook, Stateful))
     assert (state['epochs'], state['steps'].tolist()) == (3, [15, 15])
+    assert state['seen'] == {0: 5, 1: 5, 2: 5}
 
 
 @pytest.mark.parametrize('by_epoch', [True, False])
@@ -289,3 +292,25 @@ def test_checkpoints_pass_between_the_two_runners(tmp_path, by_epoch):
     back = kit.stock_runner({**make('back'), 'resume': True, 'load_from': str(last)})
     back.train()
     assert back.iter == 15 and kit.weights(back) == kit.weights(ours)
+
+
+def test_schedulers_of_another_kind_are_run_forward(tmp_path):
+    cfg = kit.config(tmp_path, param_scheduler=dict(type='LinearLR', by_epoch=False, end=9))
+    with pytest.raises(kit.Crash):
+        kit.train(cfg, kit.crash_at(7))
+    runner = kit.train(cfg, resume=True, param_scheduler=dict(type='StepLR', step_size=1))
+    assert [kit.records(tmp_path)[at]['lr'] for at in (5, 10)] == pytest.approx([1e-3, 1e-4])
+    assert 'schedulers are of other kinds' in kit.log_of(runner)
+
+
+def test_another_kind_of_optimizer_is_refused(tmp_path):
+    kit.train(kit.config(tmp_path))
+    with pytest.raises(CheckpointError, match='it is Adam'):
+        kit.train(kit.config(tmp_path), resume=True, optim_wrapper=dict(optimizer=dict(type='SGD')))
+
+
+def test_a_sampler_of_torchs_resumes_exactly(tmp_path):
+    whole, parts = (kit.config(tmp_path / name, every=1) for name in 'ab')
+    sampler = dict(type='torch.utils.data.WeightedRandomSampler', weights=[1] * 20, num_samples=20)
+    whole['train_dataloader']['sampler'] = parts['train_dataloader']['sampler'] = sampler
+    assert kit.weights(interrupted(parts, 7)) == kit.weights(kit.train(whole))

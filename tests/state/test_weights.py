@@ -92,3 +92,20 @@ def test_freezing_a_layer_that_does_not_exist_is_an_error(tmp_path):
         ConfigError, match="freeze: the model has no layer '0.wieght'. Did you mean '0.weight'"
     ):
         Runner.from_cfg(kit.config(tmp_path, freeze=['0.wieght']))
+
+
+def test_testing_refuses_to_score_fresh_weights(tmp_path):
+    kit.train(kit.config(tmp_path))
+    cfg = kit.config(tmp_path, load_from=str(tmp_path / 'last_checkpoint'))
+    cfg['test_dataloader'] = cfg['val_dataloader']
+    assert Runner.from_cfg(cfg).test()['loss'] > 0
+    with pytest.raises(InputError, match='does not fit the model'):
+        Runner.from_cfg({**cfg, 'model': dict(type=kit.net, width=5)}).test()
+
+
+def test_a_starting_file_that_the_run_set_aside_is_still_found(tmp_path):
+    kit.train(kit.config(tmp_path))
+    cfg = kit.config(tmp_path, load_from=str(tmp_path / 'epoch_3.pth'))
+    with pytest.raises(kit.Crash):
+        kit.train(cfg, kit.crash_at(2))
+    assert 'Loaded 9 tensors' in kit.log_of(kit.train(cfg, resume='auto'))
