@@ -65,12 +65,16 @@ class Dispatcher:
         timeline, runner = self._timeline, self._runner
         outer_stage, outer_line = self.stage, timeline.current
         self.stage = stage
+        for line, method in entries:
+            if timeline.taps:
+                timeline.switch(line)
+            else:  # `switch`, written out: this runs for each hook in each step
+                now = timeline.clock()
+                timeline.current.seconds += now - timeline.since
+                timeline.since, timeline.current = now, line
+            method(runner, **kwargs)
         if entries:
-            switch = timeline.switch
-            for line, method in entries:
-                switch(line)
-                method(runner, **kwargs)
-            switch(outer_line)
+            timeline.switch(outer_line)
         if self.deferred and stage in BOUNDARIES:
             self.run_deferred()
         self.stage = outer_stage

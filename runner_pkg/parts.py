@@ -1,7 +1,7 @@
 """The parts of a run, built from its settings: what hooks find on `runner`."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
@@ -51,7 +51,8 @@ class Parts:
         self._resume = self.settings.get('resume') or False
         self._has_loaded = False
         self._dispatcher = Dispatcher(self, self.timeline)
-        self.call_hook: Callable[..., None] = self._dispatcher.call
+        if type(self).call_hook is Parts.call_hook:  # spares each stage a call
+            vars(self)['call_hook'] = self._dispatcher.call
 
         warnings += self._set_up_process()
         self._set_up_services()
@@ -61,6 +62,9 @@ class Parts:
             self._set_up_parts()
         run_folder.describe(self)
         self.timeline.switch(self.timeline.idle)
+
+    def call_hook(self, fn_name: str, **kwargs: Any) -> None:
+        self._dispatcher.call(fn_name, **kwargs)
 
     def _merged(self, cfg: Any, keys: dict[str, Any]) -> dict[str, Any]:
         for key in keys.keys() - KEYS.keys():

@@ -7,7 +7,6 @@ import torch
 from mmengine.optim import OptimWrapper, OptimWrapperDict
 from mmengine.structures import BaseDataElement
 
-from runner_pkg import compat
 from runner_pkg.batches import as_arguments, count_samples, to_device, unwrap
 from runner_pkg.distributed.wrappers import is_ddp, is_sharded
 from runner_pkg.errors import ConfigError
@@ -52,12 +51,8 @@ def _plain_step(runner: Any, compiled: Any) -> Step:
     if isinstance(wrapper, OptimWrapperDict):
         raise ConfigError('optim_wrapper: several optimizers need a model with its own train_step.')
     moves = device.type != 'cpu'
-    # The general path divides the loss by 1 inside two context managers: a third of a tiny step.
-    direct = type(wrapper) is OptimWrapper and compat.accumulation(wrapper) == 1
-    direct = direct and not is_ddp(runner.model)
-    # Taken before the timeline shadows them: here the phases are plain to see.
-    backward, update, zero_grad = wrapper.backward, wrapper.step, wrapper.zero_grad
-    timeline = runner.timeline
+    # A plain wrapper's context only stops DDP's sync inside an accumulation.
+    needs_context = type(wrapper) is not OptimWrapper or is_ddp(runner.model)
 
     def forward(batch: Any) -> dict[str, Any]:
         model = runner.model if compiled is None else compiled
@@ -69,17 +64,12 @@ def _plain_step(runner: Any, compiled: Any) -> Step:
         return _losses(criterion(_call(model, inputs), target), criterion)
 
     def step(batch: Any) -> dict[str, Any]:
-        if direct:
-            values = forward(batch)
-            timeline.switch(timeline.backward)
-            backward(values['loss'])
-            timeline.switch(timeline.optimizer)
-            update()
-            zero_grad()
-        else:
+        if needs_context:
             with wrapper.optim_context(runner.model):
                 values = forward(batch)
-            wrapper.update_params(values['loss'])
+        else:
+            values = forward(batch)
+        wrapper.update_params(values['loss'])
         return values
 
     return step
@@ -88,6 +78,8 @@ def _plain_step(runner: Any, compiled: Any) -> Step:
 def _call(model: Any, data: Any) -> Any:
     if type(data) is torch.Tensor:
         return model(data)
+    if type(data) in (tuple, list):
+        return model(*data)
     args, kwargs = as_arguments(data)
     return model(*args, **kwargs)
 

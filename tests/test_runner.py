@@ -1,6 +1,7 @@
 import json
 import types
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -253,3 +254,29 @@ def test_a_torchmetrics_metric_is_an_evaluator(tmp_path):
     metrics = [MulticlassAccuracy(2, average='micro'), dict(type='Accuracy')]
     first, second, _ = Runner.from_cfg(kit.config(tmp_path, val_evaluator=metrics)).val().values()
     assert 100 * first == pytest.approx(second)
+
+
+def test_a_subclass_sees_every_stage_through_call_hook(tmp_path):
+    stages = []
+
+    class Watching(Runner):
+        def call_hook(self, fn_name, **kwargs):
+            stages.append(fn_name)
+            super().call_hook(fn_name, **kwargs)
+
+    runner = Watching.from_cfg(kit.config(tmp_path))
+    runner.train()
+    assert stages.count('after_train_iter') == runner.max_iters
+    assert (stages[0], stages[-1]) == ('before_run', 'after_run')
+
+
+@pytest.mark.parametrize('name', ['backward', 'step', 'zero_grad'])
+def test_a_hook_can_replace_a_method_of_the_wrapper(tmp_path, name):
+    class Replacing(hooks.Hook):
+        def before_train(self, runner):
+            self.spy = MagicMock(wraps=getattr(runner.optim_wrapper, name))
+            setattr(runner.optim_wrapper, name, self.spy)
+
+    hook = Replacing()
+    runner = kit.train(kit.config(tmp_path), hook)
+    assert hook.spy.call_count == runner.max_iters
