@@ -146,7 +146,7 @@ def measure(args: argparse.Namespace) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument('--seconds', type=float, default=42, help='take turns for about this long')
+    parser.add_argument('--seconds', type=float, default=300, help='take turns for about this long')
     # Shorter turns even out the load, but count the Runner's one-off costs more often.
     parser.add_argument('--epochs', type=int, help="in each turn (default: the config's)")
     parser.add_argument('--folder', type=Path, help=argparse.SUPPRESS)

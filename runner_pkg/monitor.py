@@ -1,7 +1,6 @@
 """Keeping a run's timeline: sampling it, looking inside heavy phases, and saving it as it goes."""
 
 import os
-import resource
 import socket
 import time
 from collections.abc import Callable
@@ -190,9 +189,7 @@ class Monitor:
             'usage': usage,
             'validations': self.validations,
             'saves': saver.saves if saver else self._facts.get('saves', 0),
-            'writer': {key: getattr(saver.writer, key) for key in ('cpu_s', 'awaited_s')}
-            if saver
-            else None,
+            'writer_cpu_s': saver.writer.cpu_s if saver else 0.0,
             'passes': self._stream.opened if self._stream else None,
             'facts': self._facts,
             'data': self._stream.costs.to_json() if self._stream else None,
@@ -252,9 +249,6 @@ def _usage() -> dict[str, float]:
         'process_cpu_s': time.process_time(),
         'thread_cpu_s': time.thread_time(),
         'queued_s': queued_s(),
-        'system_cpu_s': os.times().system,
-        'switches': resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw,
-        'preemptions': resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw,
     }
 
 

@@ -16,7 +16,7 @@ from runner_pkg.distributed import comm
 from runner_pkg.errors import NonFiniteError
 from runner_pkg.timeline.recorder import Timeline
 
-ROUND_S = 0.1
+ROUND_S = 0.5
 _ECHO_S = 0.05
 
 
@@ -27,6 +27,15 @@ class Halt(BaseException):
         super().__init__(reason, signal, save)
         self.reason, self.signal, self.save = reason, signal, save
         self.status = 128 + signal if signal else 0
+
+
+def _refuse(failures: list[str | None]) -> None:
+    if any(failures):
+        # A NaN spreads with the gradients, so its source is the rank that names the earliest
+        # step. The messages differ only in that number.
+        first = min(filter(None, failures), key=lambda text: (len(text), text))
+        where = f'On rank {failures.index(first)}: ' if failures[1:] else ''
+        raise NonFiniteError(where + first)
 
 
 class Stopper:
@@ -93,26 +102,22 @@ class Stopper:
 
     def agree(self) -> None:
         """Ask all ranks now, and raise on each if any wants to stop. For rare moments only."""
-        self.refuse_if_failed(together=True)
-        wishes = [wish for wish in self._ask(self.wanted) if wish]
+        answers = self._ask((self.failure, self.wanted) if self.failure or self.wanted else None)
+        _refuse([answer and answer[0] for answer in answers])
+        wishes = [answer[1] for answer in answers if answer]
         if wishes:
             self.wanted = None
             raise max(wishes, key=lambda wish: wish.signal)
 
     def refuse_if_failed(self, *, together: bool) -> None:
-        failures = self._ask(self.failure) if together else [self.failure]
-        if any(failures):
-            # A NaN spreads with the gradients, so its source is the rank that names the earliest
-            # step. The messages differ only in that number.
-            first = min(filter(None, failures), key=lambda text: (len(text), text))
-            where = f'On rank {failures.index(first)}: ' if failures[1:] else ''
-            raise NonFiniteError(where + first)
+        _refuse(self._ask(self.failure) if together else [self.failure])
 
     def _ask(self, value: Any) -> list[Any]:
+        """Every rank's value; or no value, for one small reduction, if all are None."""
         if not self._many:
             return [value]
         with self._timeline.billing(self._timeline.ranks):
-            return comm.all_gather(value)
+            return comm.all_gather(value) if comm.any_rank([value is not None])[0] else []
 
     def close(self) -> None:
         self._finish_round()

@@ -12,7 +12,8 @@ HEAVY_SHARE = 0.15  # below this, making a batch is a normal part of a step
 HANDOVER_S = 0.0006  # what passing one batch from a worker costs, on each side
 WORKER_START_S = 0.025
 MAX_WORKERS = 16
-USEFUL_PART = 0.7
+USEFUL_PART = 0.7  # of what too many threads burn; they spin for the rest
+CROWDING = 1.25  # how much more a model costs when workers take turns on its cores
 COMPUTE = ('forward', 'backward', 'optimizer')
 
 
@@ -85,7 +86,7 @@ def _step_with(run: Evidence, batch: Batch, workers: int, efficiency: float) -> 
     in_main_s = 0.0 if run.facts['workers'] else batch.cpu_s
     busy_s = min(rest_s, max(0.0, usage.get('thread_cpu_s', math.inf) / run.steps - in_main_s))
     model_cpu_s = (busy_s + model_s - rest_s) * kept
-    all_cpu_s = model_cpu_s + batch.cpu_s + HANDOVER_S
+    all_cpu_s = CROWDING * model_cpu_s + batch.cpu_s + HANDOVER_S
     return max(model_s, (batch.total_s + HANDOVER_S) / workers, all_cpu_s / run.cores)
 
 
@@ -211,6 +212,8 @@ def thread_contention(run: Evidence) -> list[Finding]:
     work_s = max(0.0, usage['process_cpu_s'] - min(elsewhere_s, usage['thread_cpu_s']))
     ideal_s = min(compute_s, work_s / threads)
     saving_s = compute_s - USEFUL_PART * ideal_s
+    # Spinning looks like work. At best, what is left is the main thread's own.
+    least_s = min(USEFUL_PART / 2 * ideal_s, max(0.0, usage['thread_cpu_s'] - elsewhere_s))
     sharers = f'{facts["threads"]} threads' + (
         f' and {facts["workers"]} workers' if per_batch_s else ''
     )
@@ -218,7 +221,7 @@ def thread_contention(run: Evidence) -> list[Finding]:
         'thread_contention',
         f'{sharers} on {run.cores:g} cores',
         max(saving_s, min(idle_s, usage['queued_s'])),
-        (compute_s - ideal_s, saving_s, compute_s - USEFUL_PART / 2 * ideal_s),
+        (compute_s - ideal_s, saving_s, compute_s - least_s),
         f'is lost because {sharers} compete for {run.cores:g} cores.',
         f'Give the model {threads} thread{"s" * (threads > 1)}.',
         {'env_cfg.num_threads': threads},

@@ -6,6 +6,7 @@ from statistics import median_low
 from typing import Any
 
 from runner_pkg.analysis.data_rules import (
+    COMPUTE,
     batch_cost,
     culprit,
     data_loading,
@@ -73,8 +74,19 @@ def validation(run: Evidence) -> list[Finding]:
     )
 
 
+def _lost_to_the_writer_s(run: Evidence) -> float:
+    """With no core free, a background write takes one from the model.
+
+    Only the main thread is seen to queue. It also waits whenever another of the model's does.
+    """
+    threads = run.facts['threads'] if run.on_cpu else 1
+    queued_s = run.first['usage'].get('queued_s', 0.0) * (2 - 1 / threads)
+    return float(min(queued_s, run.first['writer_cpu_s'], run.seconds(*COMPUTE) * 0.6))
+
+
 def checkpoint(run: Evidence) -> list[Finding]:
     seconds, count, facts = run.seconds('checkpoint'), run.first['saves'], run.facts
+    seconds += _lost_to_the_writer_s(run)
     hook = facts['hooks'].get('CheckpointHook')
     if count < 3 or seconds < CHECKPOINT_SHARE * run.train_s:
         return []

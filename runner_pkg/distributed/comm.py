@@ -4,6 +4,8 @@ They travel over a gloo group of their own, so they never queue behind gradients
 accelerator and need no shared disk.
 """
 
+import io
+import pickle
 from contextlib import suppress
 from typing import Any, TypeVar, cast
 
@@ -50,13 +52,29 @@ def collectives_entered() -> int:
     return count
 
 
+class _Pickler(pickle.Pickler):
+    """Sends plain tensors as arrays. Their own pickling runs `torch.save` once for each."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor and not value.requires_grad:
+            with suppress(TypeError, RuntimeError):  # a type, layout or device that numpy lacks
+                return _from_array, (value.numpy(),)
+        return NotImplemented
+
+
+def _from_array(array: Any) -> torch.Tensor:
+    return torch.from_numpy(array)
+
+
 def gather(value: T) -> list[T]:
     """Every rank's value, on rank 0. Other ranks get an empty list."""
     if world_size() == 1:
         return [value]
-    values = [None] * world_size() if rank() == 0 else None
-    dist.gather_object(value, values, dst=0, group=side_group())
-    return cast(list[T], values or [])
+    packed = io.BytesIO()
+    _Pickler(packed, protocol=4).dump(value)
+    parts: list[Any] | None = [None] * world_size() if rank() == 0 else None
+    dist.gather_object(packed.getvalue(), parts, dst=0, group=side_group())
+    return [pickle.loads(part) for part in parts or ()]
 
 
 def all_gather(value: T) -> list[T]:

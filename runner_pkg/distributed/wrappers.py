@@ -20,6 +20,7 @@ from runner_pkg.errors import ConfigError, suggest
 from runner_pkg.registry import MODEL_WRAPPERS, lookup
 from runner_pkg.timeline.shadows import wrappers_of
 
+_SMALL = 4096
 _orders: weakref.WeakKeyDictionary[nn.Module, dict[int, None]] = weakref.WeakKeyDictionary()
 
 
@@ -123,12 +124,19 @@ def local_parameters(model: Any) -> Iterator[list[tuple[str, nn.Parameter]]]:
 
 
 def broadcast_state(model: nn.Module, *, only_buffers: bool = False) -> None:
-    if comm.world_size() > 1:
-        for tensor in [*model.buffers(), *(() if only_buffers else model.parameters())]:
-            if not _is_dtensor(tensor):
-                dense = tensor.detach().contiguous()
-                dist.broadcast(dense, 0)
-                tensor.data.copy_(dense)
+    """Small tensors of one type travel together, since each broadcast has a fixed cost."""
+    if comm.world_size() == 1:
+        return
+    groups: dict[Any, list[torch.Tensor]] = {}
+    for tensor in [*model.buffers(), *(() if only_buffers else model.parameters())]:
+        if not _is_dtensor(tensor):
+            key = (tensor.dtype, tensor.device.type) if tensor.numel() <= _SMALL else id(tensor)
+            groups.setdefault(key, []).append(tensor.data)
+    for tensors in groups.values():
+        flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        dist.broadcast(flat, 0)
+        for tensor, part in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
+            tensor.copy_(part.view(tensor.shape))
 
 
 def _watch_bucket_order(ddp: Any) -> None:

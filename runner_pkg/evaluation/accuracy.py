@@ -19,6 +19,10 @@ class Ranking:
     pred: list[int]
     target: int
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Several times as quick to send between ranks as a dataclass's own way."""
+        return Ranking, (self.pred, self.target)
+
 
 @METRICS.register_module()
 class Accuracy(SampleMetric):

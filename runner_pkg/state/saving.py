@@ -112,7 +112,7 @@ class Saver:
         if latest is None or latest.position.iter != position.iter or latest.position == position:
             return
         with runner.timeline.billing(runner.timeline.checkpoint):
-            if all(comm.all_gather(latest.versions == self.versions())):
+            if not comm.any_rank([latest.versions != self.versions()])[0]:
                 ranks = self._ranks(together=True, buffers=True)
                 latest.position = position
                 self._note(shared=Flattener()(self.snapshots.shared(position)), ranks=ranks)

@@ -5,7 +5,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from time import perf_counter, thread_time
+from time import thread_time
 from typing import Any
 
 import torch
@@ -88,7 +88,7 @@ class Writer:
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
-        self.cpu_s = self.awaited_s = 0.0
+        self.cpu_s = 0.0
 
     def submit(self, job: Callable[[], None]) -> None:
         earlier = self._thread
@@ -109,9 +109,7 @@ class Writer:
 
     def wait(self) -> None:
         if self._thread:
-            began = perf_counter()
             self._thread.join()
-            self.awaited_s += perf_counter() - began
             self._thread = None
         error, self._error = self._error, None
         if error:

@@ -48,6 +48,7 @@ def rank(number=0, *, seconds=None, facts=None, batch=(0.002, 0.0), **fields):
         longest_collection_s=1,
         validations=10,
         saves=10,
+        writer_cpu_s=0.0,
         passes=10,
     )
     timeline['usage'] = dict(wall_s=wall_s, thread_cpu_s=wall_s, process_cpu_s=wall_s, queued_s=0)
@@ -65,6 +66,15 @@ def test_a_healthy_run_has_no_finding():
         findings(rank(seconds={'waiting_for_ranks': 5}), rank(1, seconds={'waiting_for_ranks': 4}))
         == []
     )
+
+
+def test_a_writer_that_takes_the_models_cores_counts_as_checkpoint_time():
+    usage = dict(wall_s=106, thread_cpu_s=90, process_cpu_s=200, queued_s=4)
+    gains = [
+        findings(rank(seconds={'checkpoint': 30}, usage=usage, writer_cpu_s=cpu_s))[0].speedup
+        for cpu_s in (0, 20)
+    ]
+    assert gains[1] > 1.05 * gains[0]
 
 
 CROWDED = dict(wall_s=106, thread_cpu_s=30, process_cpu_s=200, queued_s=60)
