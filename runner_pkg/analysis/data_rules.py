@@ -13,7 +13,7 @@ HANDOVER_S = 0.0006  # what passing one batch from a worker costs, on each side
 WORKER_START_S = 0.025
 MAX_WORKERS = 16
 USEFUL_PART = 0.7  # of what too many threads burn; they spin for the rest
-CROWDING = 1.25  # how much more a model costs when workers take turns on its cores
+CROWDING = 0.25  # what is lost while the model and the workers take turns on a core
 COMPUTE = ('forward', 'backward', 'optimizer')
 
 
@@ -86,7 +86,7 @@ def _step_with(run: Evidence, batch: Batch, workers: int, efficiency: float) -> 
     in_main_s = 0.0 if run.facts['workers'] else batch.cpu_s
     busy_s = min(rest_s, max(0.0, usage.get('thread_cpu_s', math.inf) / run.steps - in_main_s))
     model_cpu_s = (busy_s + model_s - rest_s) * kept
-    all_cpu_s = CROWDING * model_cpu_s + batch.cpu_s + HANDOVER_S
+    all_cpu_s = model_cpu_s + batch.cpu_s + CROWDING * min(model_cpu_s, batch.cpu_s) + HANDOVER_S
     return max(model_s, (batch.total_s + HANDOVER_S) / workers, all_cpu_s / run.cores)
 
 

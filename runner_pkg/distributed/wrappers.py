@@ -135,7 +135,9 @@ def broadcast_state(model: nn.Module, *, only_buffers: bool = False) -> None:
     for tensors in groups.values():
         flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
         dist.broadcast(flat, 0)
-        for tensor, part in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
+        for tensor, part in zip(
+            tensors, torch.split(flat, [t.numel() for t in tensors]), strict=True
+        ):
             tensor.copy_(part.view(tensor.shape))
 
 
