@@ -187,7 +187,12 @@ def run_lightning(folder, setup, kill, resume):
         enable_progress_bar=False,
     )
     loader = torch.utils.data.DataLoader(
-        Noisy(), 4, True, num_workers=setup['workers'], persistent_workers=setup['persistent']
+        Noisy(),
+        4,
+        True,
+        num_workers=setup['workers'],
+        persistent_workers=setup['persistent'],
+        multiprocessing_context='fork' if setup['workers'] else None,  # as the other two use
     )
     newest = max(folder.glob('*.ckpt'), key=os.path.getmtime, default=None) if resume else None
     module = Module()

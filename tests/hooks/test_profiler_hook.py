@@ -239,7 +239,7 @@ def test_tensorboard_shows_a_loader_bound_run_as_loader_bound(tmp_path):
         url = f'http://127.0.0.1:{port}/data/plugin/pytorch_profiler/{route}?{urllib.parse.urlencode(query)}'
         return json.loads(opener.open(url, timeout=10).read())
 
-    with subprocess.Popen(command) as server:
+    with subprocess.Popen(command, start_new_session=True) as server:
         try:
             for _ in range(180):
                 try:
@@ -253,7 +253,7 @@ def test_tensorboard_shows_a_loader_bound_run_as_loader_bound(tmp_path):
                 'children'
             ]
         finally:
-            server.kill()
+            os.killpg(server.pid, signal.SIGKILL)  # the plugin starts processes of its own
     assert next(part['extra'] for part in parts if part['name'] == 'DataLoader') > 70
 
 
