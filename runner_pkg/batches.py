@@ -36,6 +36,13 @@ def as_arguments(data: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return (data,), {}
 
 
+def length_of(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:
+        return None
+
+
 def count_samples(batch: Any) -> int | None:
     """The number of samples in a batch, or None if nothing in it says."""
     shape = getattr(batch, 'shape', None)

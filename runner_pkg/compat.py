@@ -14,7 +14,7 @@ import mmengine.evaluator.metric as metric_module
 import torch
 from mmengine.config.utils import MODULE2PACKAGE
 from mmengine.hooks import EarlyStoppingHook, EMAHook
-from mmengine.optim import OptimWrapper
+from mmengine.optim import OptimWrapper, OptimWrapperDict
 
 from runner_pkg.distributed import comm
 
@@ -62,6 +62,12 @@ def gathering_in_memory() -> Iterator[None]:
 
     with patch.object(metric_module, 'collect_results', collect):
         yield
+
+
+def wrappers_of(optim_wrapper: Any) -> list[Any]:
+    if isinstance(optim_wrapper, OptimWrapperDict):
+        return list(optim_wrapper.values())
+    return [optim_wrapper]
 
 
 def clip_without_sync(wrapper: Any) -> None:

@@ -11,6 +11,7 @@ import torch
 from mmengine.dataset import InfiniteSampler
 
 from runner_pkg import eval_loops as eval_loops  # registers ValLoop and TestLoop
+from runner_pkg.batches import length_of
 from runner_pkg.errors import ConfigError
 from runner_pkg.progress import Position, ValidationPlan, whole_number
 from runner_pkg.registry import LOOPS
@@ -151,13 +152,6 @@ class TrainLoop:
                 passes, batch = divmod(self.iter, length)
             place = {'passes': passes, 'batch': batch, 'samples': batch * stream.samples_per_step}
             stream.load_state_dict({**stream.state_dict(), **place, 'opening': None, 'kept': None})
-
-
-def length_of(loader: Any) -> int | None:
-    try:
-        return len(loader)
-    except TypeError:
-        return None
 
 
 _EMPTY = (

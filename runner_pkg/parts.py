@@ -11,7 +11,7 @@ from mmengine.registry import DefaultScope
 from mmengine.runner import set_random_seed
 
 from runner_pkg import run_folder
-from runner_pkg.batches import unwrap
+from runner_pkg.batches import length_of, unwrap
 from runner_pkg.build import data, environment, hooks, loops, model, optim, services
 from runner_pkg.config.check import check_config, scope_of
 from runner_pkg.config.keys import KEYS
@@ -21,7 +21,7 @@ from runner_pkg.config.text import RunConfig, copy_tree
 from runner_pkg.dispatch import Dispatcher
 from runner_pkg.distributed import comm, launch, wrappers
 from runner_pkg.errors import InputError, nearest, suggest
-from runner_pkg.loops import TrainLoop, length_of
+from runner_pkg.loops import TrainLoop
 from runner_pkg.progress import Position
 from runner_pkg.state import resuming
 from runner_pkg.state.saving import Saver

@@ -13,21 +13,23 @@ from runner_pkg import compat, files, run_folder, steps
 from runner_pkg.batches import unwrap
 from runner_pkg.build import environment
 from runner_pkg.build.model import apply_memory_options
+from runner_pkg.compat import wrappers_of
 from runner_pkg.config.keys import seconds
 from runner_pkg.config.text import RunConfig, copy_tree
 from runner_pkg.distributed import comm, launch, wrappers
 from runner_pkg.errors import RunError
 from runner_pkg.loops import TrainLoop
-from runner_pkg.monitor import Monitor, StageClock
+from runner_pkg.monitor import Monitor
 from runner_pkg.profiling.requests import Requests
 from runner_pkg.redact import redact
+from runner_pkg.stage_clock import StageClock
 from runner_pkg.state import resuming, rng, snapshot
 from runner_pkg.state.finite import LossGuard
 from runner_pkg.state.lock import locked
 from runner_pkg.state.plain import Flattener, revive
 from runner_pkg.state.saving import SaveRequest
 from runner_pkg.stopping import Halt
-from runner_pkg.timeline.shadows import shadowed, wrappers_of
+from runner_pkg.timeline.shadows import shadowed
 from runner_pkg.watchdog import Watchdog
 
 
@@ -108,9 +110,7 @@ class Training:
     def _tidy(self, found: Any, *, named: bool) -> None:
         """Move aside what this run would overwrite, or a resume would mistake for its own."""
         runner = self._runner
-        inside = found and found.path.parent.resolve() in [
-            f.resolve() for f in runner.store.folders
-        ]
+        inside = found and runner.store.holds(found.path)
         # Rank 0 goes first, so that on a shared disk the other machines find nothing left.
         for turn in (comm.rank() == 0, comm.rank() > 0 and launch.local_rank() == 0):
             if turn:

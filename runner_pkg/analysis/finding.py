@@ -24,8 +24,12 @@ class Finding:
         gain = f'Expected: {self.speedup:.2f}x faster ({low:.2f} to {high:.2f})'
         if not self.cfg_options:
             return [self.summary, f'  {self.fix}   {gain}']
-        options = shlex.join(f'{key}={value}' for key, value in self.cfg_options.items())
-        return [self.summary, f'  {self.fix}', f'  Try --cfg-options {options}   {gain}']
+        return [self.summary, f'  {self.fix}', f'  Try {self.flags}   {gain}']
+
+    @property
+    def flags(self) -> str:
+        options = (f'{key}={value}' for key, value in self.cfg_options.items())
+        return shlex.join(['--cfg-options', *options])
 
 
 def worth_listing(findings: Iterable[Finding]) -> list[Finding]:

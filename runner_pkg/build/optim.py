@@ -8,10 +8,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from runner_pkg import compat
+from runner_pkg.compat import wrappers_of
 from runner_pkg.config.text import copy_tree
 from runner_pkg.errors import ConfigError, suggest
 from runner_pkg.registry import OPTIM_WRAPPERS, OPTIMIZERS, PARAM_SCHEDULERS, resolved
-from runner_pkg.timeline.shadows import wrappers_of
 
 
 def build_wrapper(cfg: Any, model: nn.Module, hub: Any) -> Any:

@@ -2,8 +2,8 @@
 
 import argparse
 import json
-import sys
 
+from runner_pkg.analysis.report.console import say
 from runner_pkg.analysis.traces.analyze import analyze
 from runner_pkg.analysis.traces.render import render
 
@@ -17,8 +17,7 @@ def run(args: argparse.Namespace) -> int:
     analysis = analyze(args.path)
     if args.json:
         # Unlike orjson, json escapes every control character, and all that is not ASCII.
-        print(json.dumps(analysis.as_json(), indent=2))
+        print(json.dumps(analysis.to_json(), indent=2))
     else:
-        encoding = sys.stdout.encoding or 'utf-8'
-        print(render(analysis).encode(encoding, errors='backslashreplace').decode(encoding))
+        say(render(analysis).split('\n'))
     return 0

@@ -15,10 +15,10 @@ from mmengine.model import MMDistributedDataParallel, convert_sync_batchnorm
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from runner_pkg.compat import wrappers_of
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError, suggest
 from runner_pkg.registry import MODEL_WRAPPERS, lookup
-from runner_pkg.timeline.shadows import wrappers_of
 
 _SMALL = 4096
 _orders: weakref.WeakKeyDictionary[nn.Module, dict[int, None]] = weakref.WeakKeyDictionary()

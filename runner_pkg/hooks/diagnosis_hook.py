@@ -6,8 +6,9 @@ from unittest.mock import patch
 
 from runner_pkg.dispatch import Dispatcher
 from runner_pkg.hooks.base import Hook
-from runner_pkg.monitor import Monitor, StageClock
+from runner_pkg.monitor import Monitor
 from runner_pkg.registry import HOOKS
+from runner_pkg.stage_clock import StageClock
 from runner_pkg.timeline.recorder import Timeline
 from runner_pkg.timeline.shadows import shadowed
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from runner_pkg.batches import length_of
 from runner_pkg.hooks.base import Hook
-from runner_pkg.loops import length_of
 from runner_pkg.registry import HOOKS
 
-_ETA_EVERY_S = 0.01
+_ETA_EVERY_S = 0.05
 
 
 @HOOKS.register_module()

@@ -10,12 +10,11 @@ from mmengine import fileio
 from mmengine.dataset import InfiniteSampler
 
 from runner_pkg import files
-from runner_pkg.batches import count_samples
+from runner_pkg.batches import count_samples, length_of
 from runner_pkg.distributed import comm
 from runner_pkg.hooks.base import Hook, RunnerLike
 from runner_pkg.hooks.records import Records
 from runner_pkg.hooks.values import peak_memory_mb, scalars_of, train_values
-from runner_pkg.loops import length_of
 from runner_pkg.progress import whole_number
 from runner_pkg.redact import redact_text
 from runner_pkg.registry import HOOKS

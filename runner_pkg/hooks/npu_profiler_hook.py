@@ -21,6 +21,7 @@ class NPUProfilerHook(Hook):
     """Profiles steps `begin` to `end - 1` of this run on every rank, and logs a summary."""
 
     priority = 'VERY_LOW'
+    timeline_line = 'profiling'
 
     def __init__(
         self,

@@ -11,11 +11,10 @@ import torch
 from torch.profiler import ProfilerAction, ProfilerActivity
 
 from runner_pkg import files
-from runner_pkg.batches import unwrap
+from runner_pkg.batches import length_of, unwrap
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError, InputError, suggest
 from runner_pkg.hooks.base import Hook, RunnerLike
-from runner_pkg.loops import length_of
 from runner_pkg.profiling import handlers
 from runner_pkg.profiling.owner import ProfilerBusy
 from runner_pkg.profiling.recording import Cycle, Recording

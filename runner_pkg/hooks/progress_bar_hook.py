@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from runner_pkg.batches import length_of
 from runner_pkg.distributed import comm
 from runner_pkg.hooks.base import Hook, RunnerLike
 from runner_pkg.hooks.values import train_values
@@ -67,10 +68,10 @@ class ProgressBarHook(Hook):
         # The training bar now stands still for a while, so it should be exact.
         if self._bars is not None and self._train is not None:
             self._show(runner, self._train)
-        self._eval = self._begin(runner, 'val', _length(runner.val_dataloader))
+        self._eval = self._begin(runner, 'val', length_of(runner.val_dataloader))
 
     def before_test_epoch(self, runner: RunnerLike) -> None:
-        self._eval = self._begin(runner, 'test', _length(runner.test_dataloader))
+        self._eval = self._begin(runner, 'test', length_of(runner.test_dataloader))
 
     def after_val_iter(
         self, runner: RunnerLike, batch_idx: int, data_batch: Any = None, outputs: Any = None
@@ -154,10 +155,3 @@ class ProgressBarHook(Hook):
             with self.never_fatal(runner, 'draw the bar'):
                 self._bars.close()
         self._bars = self._train = self._eval = None
-
-
-def _length(loader: Any) -> int | None:
-    try:
-        return len(loader)
-    except TypeError:
-        return None

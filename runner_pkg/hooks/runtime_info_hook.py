@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from mmengine.optim import OptimWrapper
 
 from runner_pkg.hooks.base import Hook, RunnerLike
 from runner_pkg.metrics import is_scalar
@@ -34,6 +35,9 @@ class RuntimeInfoHook(Hook):
             hub.update_info('dataset_meta', metainfo)
         self._info = hub.runtime_info
         self._updates.clear()
+        # The usual case is spared a call of `get_lr` in each step.
+        wrapper = runner.optim_wrapper
+        self._one_rate = type(wrapper) is OptimWrapper and wrapper.get_lr().keys() == {'lr'}
 
     def before_train_epoch(self, runner: RunnerLike) -> None:
         self._info['epoch'] = runner.epoch
@@ -41,6 +45,10 @@ class RuntimeInfoHook(Hook):
     def before_train_iter(self, runner: RunnerLike, batch_idx: int, data_batch: Any = None) -> None:
         self._info['iter'] = runner.iter
         updates = self._updates
+        if self._one_rate:
+            rate = runner.optim_wrapper.optimizer.param_groups[0]['lr']
+            (updates.get('lr') or self._first(runner, 'lr', rate))(rate)
+            return
         for name, rates in runner.optim_wrapper.get_lr().items():
             (updates.get(name) or self._first(runner, name, rates[0]))(rates[0])
 

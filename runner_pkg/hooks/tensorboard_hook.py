@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner_pkg.batches import count_samples
+from runner_pkg.compat import wrappers_of
 from runner_pkg.distributed import comm
 from runner_pkg.hooks.base import Hook, RunnerLike
 from runner_pkg.hooks.outputs import make_folder, path_argument, under_work_dir
@@ -194,5 +195,4 @@ def _timeline(runner: RunnerLike) -> dict[str, float]:
 
 
 def _optimizers(runner: RunnerLike) -> list[Any]:
-    wrappers = getattr(runner.optim_wrapper, 'optim_wrappers', {'': runner.optim_wrapper})
-    return [wrapper.optimizer for wrapper in wrappers.values()]
+    return [wrapper.optimizer for wrapper in wrappers_of(runner.optim_wrapper)]

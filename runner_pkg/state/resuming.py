@@ -123,7 +123,7 @@ def restore(runner: Any, found: Found, *, tell_hooks: bool = True) -> Resumed:
         )
         finished = notes.get('finished', False) and not extended and not reopened
         generators = ranks[comm.rank()]['rng'] if comm.rank() < len(ranks) else None
-        if found.path.parent.resolve() in [f.resolve() for f in runner.store.folders]:
+        if runner.store.holds(found.path):
             versions = saver.versions()
             kept = found.content[OURS].get('notes', {})
             kept = {key: value for key, value in kept.items() if key != 'finished'}

@@ -14,6 +14,7 @@ import torch
 
 from runner_pkg import __version__
 from runner_pkg.batches import unwrap
+from runner_pkg.compat import wrappers_of
 from runner_pkg.distributed import comm, wrappers
 from runner_pkg.errors import CheckpointError, NonFiniteError
 from runner_pkg.progress import Position
@@ -22,7 +23,6 @@ from runner_pkg.state.finite import ADVICE, WeightGuard
 from runner_pkg.state.plain import Flattener
 from runner_pkg.state.reading import FORMAT, OURS
 from runner_pkg.state.writer import Buffers, Writer, write_checkpoint
-from runner_pkg.timeline.shadows import wrappers_of
 
 
 @dataclass(frozen=True)

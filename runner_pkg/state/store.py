@@ -89,6 +89,9 @@ class Store:
         families += [[path] for path in others if path.exists() and path not in known]
         return [family for family in families if family]
 
+    def holds(self, path: Path) -> bool:
+        return path.parent.resolve() in [folder.resolve() for folder in self.folders]
+
     def pointer(self) -> str:
         try:
             return (self.folders[0] / POINTER).read_text('utf-8-sig', 'replace').strip()

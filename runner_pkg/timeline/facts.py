@@ -9,9 +9,9 @@ import mmengine.runner as stock
 import torch
 
 from runner_pkg import compat
+from runner_pkg.compat import wrappers_of
 from runner_pkg.distributed import launch
 from runner_pkg.timeline.data_probe import describe
-from runner_pkg.timeline.shadows import wrappers_of
 
 
 def usable_cores() -> int:

@@ -11,16 +11,10 @@ from types import MethodType
 from typing import Any
 
 import torch
-from mmengine.optim import OptimWrapper, OptimWrapperDict
+from mmengine.optim import OptimWrapper
 
 from runner_pkg import compat
 from runner_pkg.timeline.recorder import Line, Timeline
-
-
-def wrappers_of(optim_wrapper: Any) -> list[Any]:
-    if isinstance(optim_wrapper, OptimWrapperDict):
-        return list(optim_wrapper.values())
-    return [optim_wrapper]
 
 
 def _timed(call: Callable[..., Any], timeline: Timeline, line: Line) -> Callable[..., Any]:
@@ -102,7 +96,7 @@ def shadowed(
         'zero_grad': timeline.line('optimizer', 'zero_grad'),
     }
     with ExitStack() as stack:
-        for wrapper in wrappers_of(optim_wrapper):
+        for wrapper in compat.wrappers_of(optim_wrapper):
             calls = {name: getattr(wrapper, name) for name in lines}
             if ddp:
                 calls['backward'] = _noting_the_wait(calls['backward'], timeline)

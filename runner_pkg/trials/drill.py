@@ -129,9 +129,8 @@ def drill(
         attempt('again')
         if first_difference(Path(root, 'straight'), Path(root, 'again'), steps_run):
             say(
-                'Two straight runs differ too, so the cause is not '
-                'the resume. Look for a generator '
-                'with no seed, or set randomness.deterministic=True.'
+                'Two straight runs differ too, so the cause is not the resume. Look for a '
+                'generator with no seed, or set randomness.deterministic=True.'
             )
         else:
             say(

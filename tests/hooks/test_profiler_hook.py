@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import pstats
 import signal
 import socket

@@ -87,7 +87,10 @@ def test_a_real_server_holds_the_curves(make_run, tmp_path):
     assert curves == {
         'train/loss': pytest.approx({step: run.mean_loss(step - 2, step) for step in steps}),
         'train/lr': pytest.approx(dict.fromkeys(steps, 0.2)),
-        'val/accuracy/top1': {step: each['accuracy/top1'] for step, each in run.metrics.items()},
+        **{
+            f'val/{name}': {step: each[name] for step, each in run.metrics.items()}
+            for name in run.metrics[6]
+        },
     }
     assert run.warnings == []
 

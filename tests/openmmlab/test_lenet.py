@@ -8,7 +8,7 @@ import torch
 pytestmark = pytest.mark.slow
 
 OPTIONS = [
-    *('--cfg-options', 'randomness.seed=0', 'train_cfg.max_epochs=3'),
+    *('--cfg-options', 'randomness.seed=0'),
     *('train_dataloader.dataset.download=False', 'val_dataloader.dataset.download=False'),
 ]
 OURS = 'runner_type=runner_pkg.Runner'
@@ -37,7 +37,7 @@ def printed(lab, config):
 
 
 def weights(work_dir):
-    return dict(torch.load(work_dir / 'epoch_3.pth', weights_only=False)['state_dict'])
+    return dict(torch.load(work_dir / 'epoch_5.pth', weights_only=False)['state_dict'])
 
 
 def steps_diagnosed(work_dir):
@@ -46,7 +46,7 @@ def steps_diagnosed(work_dir):
 
 def test_our_script_ends_with_the_stock_weights(lab, stock, printed):
     torch.testing.assert_close(weights(lab.folder / 'ours'), stock, rtol=0, atol=0)
-    assert steps_diagnosed(lab.folder / 'ours') == 3 * 32
+    assert steps_diagnosed(lab.folder / 'ours') == 5 * 32
 
 
 def test_little_is_printed_before_the_first_step(printed):
@@ -61,10 +61,10 @@ def test_little_is_printed_before_the_first_step(printed):
 def test_their_script_with_our_runner_ends_with_the_stock_weights(lab, stock, their_script):
     their_script('swapped', OURS)
     torch.testing.assert_close(weights(lab.folder / 'swapped'), stock, rtol=0, atol=0)
-    assert steps_diagnosed(lab.folder / 'swapped') == 3 * 32
+    assert steps_diagnosed(lab.folder / 'swapped') == 5 * 32
 
 
 def test_a_resumed_run_ends_with_the_stock_weights(lab, stock, printed, their_script):
     their_script('resumed', OURS, '--resume', 'ours/epoch_1.pth')
     torch.testing.assert_close(weights(lab.folder / 'resumed'), stock, rtol=0, atol=0)
-    assert steps_diagnosed(lab.folder / 'resumed') == 2 * 32
+    assert steps_diagnosed(lab.folder / 'resumed') == 4 * 32

@@ -1,6 +1,5 @@
 """The page: a heading, the findings, and then the evidence."""
 
-import shlex
 from pathlib import Path
 
 from runner_pkg.analysis.diagnosis import Diagnosis
@@ -55,8 +54,7 @@ def _finding(finding: Finding) -> Html:
     gain = tag('b', f'{finding.speedup:.2f}×'), f'expected, {low:.2f} to {high:.2f}'
     text = [tag('h3', finding.summary), tag('p', finding.fix)]
     if finding.cfg_options:
-        options = shlex.join(f'{key}={value}' for key, value in finding.cfg_options.items())
-        text.append(tag('pre', f'--cfg-options {options}'))
+        text.append(tag('pre', finding.flags))
     return tag('article', tag('div', *gain, class_='gain'), tag('div', *text))
 
 

@@ -22,7 +22,7 @@ class Analysis:
     findings: list[Finding]
     skipped: list[str]
 
-    def as_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
         return {'format': FORMAT, **asdict(self)}
 
 

@@ -151,7 +151,7 @@ def check_result_or_one_line(path):
         assert str(error).isprintable()
     else:
         assert text.replace('\n', '').isprintable()
-        assert json.loads(json.dumps(analysis.as_json(), allow_nan=False))['format'] == 1
+        assert json.loads(json.dumps(analysis.to_json(), allow_nan=False))['format'] == 1
 
 
 @fuzz

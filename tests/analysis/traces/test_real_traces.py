@@ -19,7 +19,7 @@ def analysis_of(folder):
 
 @pytest.mark.parametrize('name', EXPECTED)
 def test_figures_equal_those_of_holistic_trace_analysis(name):
-    traces = analysis_of(Path(name).parent).as_json()['traces']
+    traces = analysis_of(Path(name).parent).to_json()['traces']
     (trace,) = [trace for trace in traces if trace['file'] == str(TRACES / name)]
     assert not trace['notes']
     for key, value in EXPECTED[name]['device'].items():
