@@ -191,6 +191,7 @@ class Monitor:
             'saves': saver.saves if saver else self._facts.get('saves', 0),
             'writer_cpu_s': saver.writer.cpu_s if saver else 0.0,
             'passes': self._stream.opened if self._stream else None,
+            'first_steps_s': self._stream.first_steps_s if self._stream else None,
             'facts': self._facts,
             'data': self._stream.costs.to_json() if self._stream else None,
             'layers': self._layers.seconds_per_step(),

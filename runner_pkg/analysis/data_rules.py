@@ -180,6 +180,9 @@ def loader_startup(run: Evidence) -> list[Finding]:
     spent_s = _restart_s(run, batch_cost(run)) if restarts else 0.0
     if not spent_s:
         return []
+    if run.on_cpu:  # each start also slows the step that follows it
+        usual_s = run.seconds(*COMPUTE) / run.steps
+        spent_s += max(0.0, (run.first['first_steps_s'] or 0) - restarts * usual_s)
     options = {'train_dataloader.persistent_workers': True}
     return run.finding(
         'loader_startup',
@@ -206,11 +209,13 @@ def thread_contention(run: Evidence) -> list[Finding]:
     compute_s = run.seconds(*COMPUTE, 'validation')
     elsewhere_s = usage['wall_s'] - compute_s
     idle_s = min(compute_s, usage['wall_s'] - usage['thread_cpu_s'])
-    if usage['queued_s'] < 0.05 * compute_s:
+    if not compute_s or usage['queued_s'] < 0.05 * compute_s:
         return []
     # The cores were busy throughout, so what counts is how much of their work was useful.
     work_s = max(0.0, usage['process_cpu_s'] - min(elsewhere_s, usage['thread_cpu_s']))
-    ideal_s = min(compute_s, work_s / threads)
+    # Backward is about twice the work of forward. Far beyond that, its threads are spinning.
+    spin_s = max(0.0, run.seconds('backward') - 2.5 * run.seconds('forward'))
+    ideal_s = min(compute_s, work_s / threads) * (1 - spin_s / compute_s)
     saving_s = compute_s - USEFUL_PART * ideal_s
     # Spinning looks like work. At best, what is left is the main thread's own.
     least_s = min(USEFUL_PART / 2 * ideal_s, max(0.0, usage['thread_cpu_s'] - elsewhere_s))

@@ -120,7 +120,8 @@ def garbage_collection(run: Evidence) -> list[Finding]:
         return run.finding('garbage_collection', where, seconds, about(seconds), summary, fix)
     options = {'env_cfg.gc_freeze': True, 'env_cfg.gc_threshold': 100_000}
     fix = 'Keep long-lived objects out of collections, and collect less often.'
-    saving = (0.6 * seconds, 0.9 * seconds, seconds)
+    # Some collections may remain. Those that go also stop emptying the processor's caches.
+    saving = (0.6 * seconds, seconds, 1.05 * seconds)
     return run.finding('garbage_collection', where, seconds, saving, summary, fix, options)
 
 

@@ -55,6 +55,7 @@ class Stream:
         self.passes = self.batch = self.opened = 0
         self.limit: int | None = None  # ends each pass early, for rehearsals
         self.costs = DataCosts()
+        self.first_steps_s = 0.0  # of each pass with workers, but the first
         self.timed = self.probe = False
         self.stacks_path: str | None = None
         # Whether the next `iter(loader)` would draw no worker seed in a run that never stopped.
@@ -99,7 +100,8 @@ class Stream:
         if self.limit is not None:
             iterator = islice(iterator, max(0, self.limit - self.batch))
         if self.workers:  # the first batch waits for the workers to start
-            iterator = chain(list(islice(iterator, 1)), iterator)
+            first = list(islice(iterator, 1))
+            iterator = chain(first, self._noting_the_step(timeline.compute_s()), iterator)
         while True:
             switch(waiting)
             batch = (
@@ -116,6 +118,12 @@ class Stream:
             self.close()
         self.batch = self._offset_samples = 0
         switch(outer)
+
+    def _noting_the_step(self, before_s: float) -> Iterator[Any]:
+        """Yields nothing. After a fork, a step must copy each page of memory that it writes."""
+        if self.opened > 1:
+            self.first_steps_s += self._timeline.compute_s() - before_s
+        yield from ()
 
     def _timed(self, iterator: Iterator[Any]) -> Any:
         """Time one batch as it is, and then trace the next."""

@@ -81,6 +81,9 @@ class Timeline:
         yield
         self.switch(previous)
 
+    def compute_s(self) -> float:
+        return self.forward.seconds + self.backward.seconds + self.optimizer.seconds
+
     def totals(self) -> Totals:
         """Seconds so far for each line that has run."""
         running, elapsed = self.current, self.clock() - self.since

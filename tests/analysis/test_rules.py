@@ -49,6 +49,7 @@ def rank(number=0, *, seconds=None, facts=None, batch=(0.002, 0.0), **fields):
         validations=10,
         saves=10,
         writer_cpu_s=0.0,
+        first_steps_s=0.0,
         passes=10,
     )
     timeline['usage'] = dict(wall_s=wall_s, thread_cpu_s=wall_s, process_cpu_s=wall_s, queued_s=0)
@@ -75,6 +76,12 @@ def test_a_writer_that_takes_the_models_cores_counts_as_checkpoint_time():
         for cpu_s in (0, 20)
     ]
     assert gains[1] > 1.05 * gains[0]
+
+
+def test_the_slow_step_after_each_start_of_workers_counts_as_start_up():
+    restarting = dict(seconds={'loader_start': 20}, facts={'workers': 2})
+    usual, slow = (findings(rank(first_steps_s=s, **restarting))[0] for s in (0.5, 10))
+    assert slow.cause == 'loader_startup' and slow.share - usual.share > 0.07
 
 
 CROWDED = dict(wall_s=106, thread_cpu_s=30, process_cpu_s=200, queued_s=60)
