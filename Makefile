@@ -17,7 +17,7 @@ demo: $(VENV)/.ready
 	$(BIN)/python tools/train.py configs/mnist_cnn.py --work-dir $(DEMO)/mnist
 	$(BIN)/python tools/train.py configs/slow_loader.py --work-dir $(DEMO)/slow
 	$(BIN)/runner-pkg report $(DEMO)/slow
-	$(BIN)/runner-pkg tune configs/slow_loader.py --budget 60s --output $(DEMO)/tuned.py
+	$(BIN)/runner-pkg tune configs/slow_loader.py --budget 90s --output $(DEMO)/tuned.py
 	if test -f $(DEMO)/tuned.py; then \
 	  $(BIN)/python tools/train.py $(DEMO)/tuned.py --work-dir $(DEMO)/tuned && \
 	  $(BIN)/runner-pkg compare $(DEMO)/slow $(DEMO)/tuned; \

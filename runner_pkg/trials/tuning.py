@@ -27,9 +27,9 @@ from runner_pkg.trials.sandbox import PROFILERS, sandboxed
 SAFE_PREFIXES = ('train_dataloader.', 'env_cfg.')
 LEAST_GAIN = 1.03
 WARM_UP = 3
-MAX_ROUNDS = 4
+MAX_ROUNDS = 8
 # Student's t at 97.5%, by degrees of freedom.
-_T = {2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45}
+_T = {2: 4.30, 4: 2.78, 6: 2.45, 8: 2.31, 10: 2.23, 12: 2.18, 14: 2.14}
 
 
 @dataclass
@@ -66,6 +66,13 @@ class Change:
         if abs(math.log(self.measured)) <= max(self.noise, math.log(LEAST_GAIN)):
             return 'within the noise'
         return 'kept' if self.measured > 1 else 'slower'
+
+    @property
+    def settled(self) -> bool:
+        """Three rounds with a clear result, or four. A large gain that noise hides gets more."""
+        if self.verdict in ('kept', 'slower'):
+            return len(self.after_s) >= 3
+        return len(self.after_s) >= 4 and (self.measured or 0) < 1.15
 
 
 class _Stopwatch(Hook):
@@ -191,10 +198,7 @@ class Tuner:
         round_s = 0.0
         for number in range(MAX_ROUNDS):
             began = monotonic()
-            clear = change.verdict in ('kept', 'slower')
-            if began + round_s > (self._deadline if number < 2 else until) or (
-                clear and number > 2
-            ):
+            if change.settled or began + round_s > (self._deadline if number < 2 else until):
                 return
             times = {}
             for changed in (number % 2 == 1, number % 2 == 0):  # each goes first in turn

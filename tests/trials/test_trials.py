@@ -154,3 +154,17 @@ def test_tune_does_not_overwrite_a_file_of_the_users(project):
 )
 def test_only_a_gain_beyond_the_noise_is_kept(after, verdict):
     assert Change({}, None, [1.0, 1.02, 0.99][: len(after)], after).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    'after_s, settled',
+    [
+        ([120, 118, 76, 75], False),
+        ([120, 126, 118, 124], True),
+        ([76, 75, 77], True),
+        ([76, 75], False),
+    ],
+)
+def test_tune_gives_more_rounds_only_to_a_large_gain_that_noise_hides(after_s, settled):
+    change = Change({}, before_s=[128, 121, 117, 125][: len(after_s)], after_s=after_s)
+    assert change.settled == settled
