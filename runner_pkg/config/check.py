@@ -23,7 +23,7 @@ from runner_pkg.progress import whole_number
 _LOADER_EXTRAS = ('num_batch_per_epoch', 'disable_subprocess_warning', 'dataset')
 _PARAMWISE = (
     *('custom_keys', 'bias_lr_mult', 'bias_decay_mult', 'norm_decay_mult', 'dwconv_decay_mult'),
-    *('flat_decay_mult', 'dcn_offset_lr_mult', 'bypass_duplicate'),
+    *('flat_decay_mult', 'dcn_offset_lr_mult', 'bypass_duplicate', '_delete_'),
 )
 _TYPED = ('model', 'loss', 'param_scheduler', 'val_evaluator', 'test_evaluator', 'visualizer')
 _KIND_NAMES = {Mapping: 'a dict', list: 'a list', bool: 'True or False', str: 'text'}

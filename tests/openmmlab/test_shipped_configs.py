@@ -18,5 +18,8 @@ def test_the_check_refuses_only_what_mmengine_cannot_run(lab, tmp_path, package)
     for name, result in {**refused, **warned}.items():
         print(name, result)
     assert {name: each['refusal'] for name, each in refused.items() if not each['mmengine']} == {}
+    # mmpretrain's Twins configs misspell `_delete_`, so what they mean to drop stays.
+    others = [w for each in warned.values() for w in each['warnings'] if "'_delete'." not in w]
+    assert others == []
     # A broken install would fail everything, on mmengine too.
     assert len(refused) < len(results) / 10
