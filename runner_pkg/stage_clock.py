@@ -33,9 +33,10 @@ class StageClock:
             monitor.begin()
         timeline.steps += stage == 'after_train_iter'
         monitor.validations += stage == 'after_val'
+        if stage in self._next:
+            timeline.switch(timeline.other)
         self._dispatch(stage, **kwargs)
         if stage == 'after_train_iter' and timeline.since >= monitor.due_at:
-            timeline.switch(timeline.other)
             monitor.tick()
         if stage in self._next:
             timeline.switch(self._next[stage])

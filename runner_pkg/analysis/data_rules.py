@@ -39,6 +39,8 @@ def batch_cost(run: Evidence) -> Batch:
         return Batch(cpu_s, blocked_s)
     # The timeline has every batch, the rare slow ones too. The probes only split the cost.
     if cpu_s + blocked_s < wait_s / 2:
+        usage = run.first['usage']  # time spent queueing for a core is no wait on a disk
+        cpu_s += (wait_s - cpu_s) * min(1, usage.get('queued_s', 0) / usage.get('wall_s', 1))
         return Batch(cpu_s, wait_s - cpu_s)
     part = cpu_s / (cpu_s + blocked_s)
     return Batch(wait_s * part, wait_s * (1 - part))
@@ -123,7 +125,9 @@ def data_loading(run: Evidence) -> list[Finding]:
     top_s = max(savings.values())
     workers = next(w for w, s in savings.items() if s >= top_s - 0.04 * (run.train_s - top_s))
     worst_s, best_s = (_saving_with(run, batch, workers, each) for each in (0.9, 0.1))
-    sure = worst_s > 0 or savings[workers] > spent_s / 3
+    # Workers that fill the cores can still be slower than foreseen, if other programs run too.
+    full = facts['workers'] * batch.cpu_s / batch.total_s > run.cores - 0.25
+    sure = not full and (worst_s > 0 or savings[workers] > spent_s / 3)
     if sure and not facts['iterable'] and run.train_s / (run.train_s - savings[workers]) >= 1.1:
         options: dict[str, Any] = {'train_dataloader.num_workers': workers}
         if (run.first['passes'] or 2) > 1 and not facts['workers']:

@@ -4,11 +4,13 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from runner_pkg.analysis import rules, trends
+from runner_pkg.analysis.data_rules import COMPUTE
 from runner_pkg.analysis.evidence import Evidence
 from runner_pkg.analysis.finding import Finding, worth_listing
 from runner_pkg.analysis.run import Run
 
 FORMAT = 1
+LEAST_STEPS = 4
 PHASES = (
     *('startup', 'loader_start', 'data_wait', 'forward', 'backward', 'optimizer'),
     *('validation', 'checkpoint', 'garbage_collection', 'waiting_for_ranks', 'other'),
@@ -61,7 +63,8 @@ class Diagnosis:
         largest = sorted(shares.items(), key=lambda item: -item[1])[:6]
         startup = self.phases['startup']
         lines = [
-            f'{self.steps:,} steps in {self.train_s:.1f} s ({self.clock} clock)'
+            f'{self.steps:,} step{"s" * (self.steps > 1)} '
+            f'in {self.train_s:.1f} s ({self.clock} clock)'
             + (f', after {startup:.1f} s of start-up' if startup else '')
             + (f', and {self.profiled_steps:,} profiled steps' if self.profiled_steps else '')
             + ':',
@@ -71,11 +74,21 @@ class Diagnosis:
             lines += finding.lines()
         lines += [trend.summary for trend in self.trends]
         if not self.findings:
-            hot = ', '.join(f'{each["name"]} {each["share"]:.0%}' for each in self.modules[:3])
-            lines.append('No bottleneck found.' + (f' The busiest layers: {hot}.' if hot else ''))
+            lines.append(self._all_clear())
         if self.not_measured:
             lines.append(f'Not measured: {"; ".join(self.not_measured)}.')
         return lines
+
+    def _all_clear(self) -> str:
+        if self.steps < LEAST_STEPS:
+            return 'That is too few steps to judge.'
+        text = 'No bottleneck found.'
+        model_s = sum(s or 0 for name, s in self.phases.items() if name.startswith(COMPUTE))
+        if model_s < self.train_s / 2:
+            text += ' One-off costs and small gains do not count.'
+        hot = [each for each in self.modules[:3] if each['share'] >= 0.01]
+        layers = ', '.join(f'{each["name"]} {each["share"]:.0%}' for each in hot)
+        return f'{text} The busiest layers: {layers}.' if hot else text
 
 
 def diagnose(run: Run) -> Diagnosis:
@@ -90,7 +103,9 @@ def diagnose(run: Run) -> Diagnosis:
     if len(run.ranks) < first['world_size']:
         unseen.append(f'{first["world_size"] - len(run.ranks)} ranks, whose files are elsewhere')
     findings = (
-        [] if blind or evidence.steps < 3 else [f for rule in rules.ALL for f in rule(evidence)]
+        []
+        if blind or first['steps'] < LEAST_STEPS
+        else [f for rule in rules.ALL for f in rule(evidence)]
     )
     train_s = sum(first['train'].values())
     phases = phases_of(first)

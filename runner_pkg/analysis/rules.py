@@ -86,11 +86,13 @@ def _lost_to_the_writer_s(run: Evidence) -> float:
 
 def checkpoint(run: Evidence) -> list[Finding]:
     seconds, count, facts = run.seconds('checkpoint'), run.first['saves'], run.facts
-    seconds += _lost_to_the_writer_s(run)
+    lost_s = _lost_to_the_writer_s(run)
+    seconds += lost_s
     hook = facts['hooks'].get('CheckpointHook')
     if count < 3 or seconds < CHECKPOINT_SHARE * run.train_s:
         return []
-    summary = f'goes to {count} checkpoints.'
+    writer = ', and to the core that writes them' if lost_s > 0.01 * run.train_s else ''
+    summary = f'goes to {count} checkpoints{writer}.'
     if not hook or (hook['interval'] or 0) < 1:
         fix = 'Save less often; the gain is for a quarter as many.'
         return run.finding(
@@ -99,7 +101,10 @@ def checkpoint(run: Evidence) -> list[Finding]:
     unit, limit = (
         ('epochs', facts['max_epochs']) if hook['by_epoch'] else ('steps', facts['max_iters'])
     )
-    longer, saving_s = _thinned(run, seconds, count, hook['interval'], limit)
+    # The interval has no say in saves of the best model.
+    done = (run.first['passes'] or limit) if hook['by_epoch'] else run.first['steps']
+    regular = min(count, math.ceil(done / hook['interval']))
+    longer, saving_s = _thinned(run, seconds * regular / count, regular, hook['interval'], limit)
     path = re.sub(r'\[(\d+)\]', r'.\1', hook['path'] or 'default_hooks.checkpoint')
     fix, options = f'Save every {longer} {unit}.', {f'{path}.interval': longer}
     return run.finding(

@@ -207,9 +207,8 @@ class ProfilerHook(Hook):
                 path.unlink(missing_ok=True)
         if cycle.steps:
             steps = f'{self.phase} steps {cycle.first_step} to {cycle.first_step + cycle.steps - 1}'
-            runner.logger.info(
-                f'Profiled {steps}.' + ''.join(f' Trace: {p}' for p in self._kept[-1])
-            )
+            paths = ' and '.join(map(str, self._kept[-1]))
+            runner.logger.info(f'Profiled {steps}.' + f' Trace: {paths}' * bool(paths))
 
     def before_train(self, runner: RunnerLike) -> None:
         self._first_iter, self._first_epoch = runner.iter, runner.epoch

@@ -118,19 +118,24 @@ class Recording:
             yield
             return
         self._close_span()
-        cycle.toggle_collection_dynamic(False, [torch.profiler.ProfilerActivity.CPU])
+        kinds = set(self._options['activities'])
+        if not torch.accelerator.is_available():  # unless it gets both, torch warns of GPU events
+            kinds |= {torch.profiler.ProfilerActivity.CUDA, torch.profiler.ProfilerActivity.XPU}
+        cycle.toggle_collection_dynamic(False, kinds)
         try:
             yield
         finally:
             if self.recording and self.cycle is cycle:
-                cycle.toggle_collection_dynamic(True, [torch.profiler.ProfilerActivity.CPU])
+                cycle.toggle_collection_dynamic(True, kinds)
 
     def _move_to(self, action: Action) -> None:
         if action != Action.NONE and self._action == Action.NONE:
             owner.claim(self, lambda: self._end_cycle(keep=False))
             try:
                 self.cycle = Cycle(**self._options)
-                self.cycle.prepare_trace()
+                with warnings.catch_warnings():  # each cycle is a profiler of its own
+                    warnings.filterwarnings('ignore', message='.*Profiler clears events')
+                    self.cycle.prepare_trace()
             except BaseException:
                 owner.release(self)
                 raise

@@ -13,7 +13,7 @@ from runner_pkg.distributed import comm
 # TensorBoard's plugin drops user annotations, and with them its only sign of the loader.
 _AS_OPERATORS = ('enumerate(DataLoader)#', 'enumerate(DataPipe)#', 'Optimizer.')
 _NAME_LINE = re.compile(
-    rb'^(\s*(?:"ph": "\w",(?: "cat": "\w+",)? )?"name": ")(.*?)(",(?: "pid":.*| "id":.*|))$',
+    rb'^(\s*(?:"ph": "\w",(?: "cat": "\w+",)? )?"name": ")(.*?)(",(?: "(?:pid|id|ph)":.*|))$',
     re.MULTILINE,
 )
 

@@ -21,11 +21,13 @@ def smoke(cfg: Any) -> None:
             runner = Runner.from_cfg(trial)
             shorten(runner, STEPS, val_batches=2)
             runner.register_hook(StopAt(stop_at, 'the rehearsal is over', save=not steps))
-            runner.train()
+            with runner.logger.file_only():  # warnings and errors still show
+                runner.train()
             steps, trial.resume = runner.iter, 'auto'
         if runner.test_loop is not None:
             getattr(runner.test_loop, 'stream', runner.test_loop).limit = 2
-            runner.test()
+            with runner.logger.file_only():
+                runner.test()
     parts = ['a validation'] * (runner.val_loop is not None) + ['a test'] * (
         runner.test_loop is not None
     )

@@ -84,6 +84,18 @@ def test_the_slow_step_after_each_start_of_workers_counts_as_start_up():
     assert slow.cause == 'loader_startup' and slow.share - usual.share > 0.07
 
 
+def test_a_longer_interval_is_not_credited_with_saves_of_the_best_model():
+    alone, with_best = (findings(rank(seconds={'checkpoint': 30}, saves=n))[0] for n in (10, 20))
+    assert alone.share == with_best.share
+    assert 1 - 1 / with_best.speedup <= alone.share / 2 < 1 - 1 / alone.speedup
+
+
+def test_workers_that_fill_the_cores_get_no_company_on_a_busy_machine():
+    facts = {'cores': 2, 'threads': 1, 'workers': 2, 'persistent': True}
+    (finding,) = findings(rank(seconds={'data_wait': 600}, batch=(0.6, 0), facts=facts))
+    assert not finding.cfg_options and 'No core is free' in finding.fix
+
+
 CROWDED = dict(wall_s=106, thread_cpu_s=30, process_cpu_s=200, queued_s=60)
 PLANTED = [
     (

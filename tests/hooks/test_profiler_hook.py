@@ -19,6 +19,7 @@ from runner_pkg import Runner
 from runner_pkg.cli import main
 from runner_pkg.errors import RunError
 from runner_pkg.hooks import CProfileHook, ProfilerHook, profiler_hook
+from runner_pkg.profiling.trace_file import polish
 from runner_pkg.testing import RunnerTestCase
 from tests import kit
 
@@ -116,6 +117,21 @@ def test_phases_hooks_and_layers_are_named_ranges_in_strict_json(tmp_path):
     }
     assert wanted <= set(names(path)) and read(path)['distributedInfo']['rank'] == 0
     assert read(tmp_path / 'a"b/t.json') == read(path) and not runner.timeline.taps
+
+
+def test_a_repair_leaves_the_fields_after_a_name_alone(tmp_path):
+    """The layout of torch 2.10."""
+    (tmp_path / 't.json').write_text(
+        '{"traceEvents": [{\n "ph": "X", "cat": "cpu_op", "name": "a"b", "pid": 1\n},'
+        '{\n "name": "End", "ph": "i", "s": "g",\n "pid": 1}]}'
+    )
+    events = json.loads(polish(tmp_path / 't.json', None))['traceEvents']
+    assert [(each['name'], each['ph']) for each in events] == [('a"b', 'X'), ('End', 'i')]
+
+
+def test_a_window_across_a_validation_prints_nothing_about_gpus(tmp_path, capfd):
+    kit.train(kit.config(tmp_path), ProfilerHook(by_epoch=False, profile_times=8))
+    assert 'GPU' not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from runner_pkg.analysis.diagnosis import Diagnosis
+from runner_pkg.analysis.diagnosis import LEAST_STEPS, Diagnosis
 from runner_pkg.analysis.finding import Finding
 from runner_pkg.analysis.report import times
 from runner_pkg.analysis.report.curves import curves
@@ -63,6 +63,8 @@ def _findings(found: Diagnosis) -> Html:
     cards += [tag('article', tag('h3', trend.summary)) for trend in found.trends]
     if not found.steps:
         cards.append(note(found.lines()[0]))
+    elif found.steps < LEAST_STEPS:
+        cards.append(note('The run has too few steps to judge.'))
     elif not found.findings:
         cards.insert(0, tag('article', tag('h3', 'No bottleneck found.'), class_='healthy'))
     if found.not_measured:

@@ -26,7 +26,8 @@ def find(traces: Sequence[Breakdown]) -> list[Finding]:
     findings: list[Finding] = []
     for trace in timed:
         of_rank = f' of rank {trace.rank}' if len(traces) > 1 and trace.rank is not None else ''
-        findings += [_data_loading(trace.stalls, of_rank), *_hooks(trace.stalls, of_rank)]
+        own = [t.stalls for t in timed if t is trace or t.rank == trace.rank is not None]
+        findings += [_data_loading(trace.stalls, of_rank), *_hooks(trace.stalls, own, of_rank)]
     for job in _jobs(timed):
         findings += [_communication(job), *_straggler(job)]
     worst: dict[tuple[str, str], Finding] = {}
@@ -68,14 +69,16 @@ def _data_loading(stalls: Stalls, of_rank: str) -> Finding:
     )
 
 
-def _hooks(stalls: Stalls, of_rank: str) -> Iterator[Finding]:
-    for name, time_us in stalls.hook_us.items():
-        share = time_us / stalls.window_us
+def _hooks(stalls: Stalls, windows: list[Stalls], of_rank: str) -> Iterator[Finding]:
+    """A hook may act only now and then, so its share is of all of a rank's windows."""
+    for name in stalls.hook_us:
+        time_us = sum(each.hook_us.get(name, 0) for each in windows)
+        share = time_us / sum(each.window_us for each in windows)
         yield Finding(
             cause='hook',
             where=name,
             summary=f'{share:.0%} of the time{of_rank} goes to the hook {name}.',
-            fix=f'Run {name} less often, or remove it.',
+            fix=f'Remove {name}, run it less often, or make it cheaper.',
             **_gain(share, _ALL_OF_IT),
         )
 

@@ -57,6 +57,13 @@ def test_waits_while_the_device_computes_are_no_finding(run):
     assert not run([STEP, *waits, span('gemm', 0, 99, 'kernel', 7)]).findings
 
 
+def test_a_hook_is_judged_over_all_windows_of_its_rank(tmp_path):
+    for number, events in enumerate([[STEP, span('hook: Once.before_train_iter', 0, 60)], [STEP]]):
+        trace = {'distributedInfo': {'rank': 0}, 'traceEvents': events}
+        (tmp_path / f'{number}.json').write_text(json.dumps(trace))
+    assert analyze(tmp_path).findings[0].share == pytest.approx(0.3)
+
+
 def test_a_heavy_hook_is_named_by_its_class_over_all_stages(run):
     hooks = [
         span('hook: Slow.before_train_iter', 0, 20),
