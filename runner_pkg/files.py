@@ -48,6 +48,11 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def jsonable(value: Any) -> Any:
+    """A `default` for orjson: tensors and arrays as lists, and anything else as text."""
+    return value.tolist() if hasattr(value, 'tolist') else str(value)
+
+
 def write_json(path: Path, value: Any, *, indent: bool = False) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:

@@ -6,6 +6,7 @@ from statistics import stdev
 from typing import Any
 
 from runner_pkg.analysis.diagnosis import label, phases_of
+from runner_pkg.analysis.noise import STUDENT_T
 from runner_pkg.analysis.run import SERIES, Run
 from runner_pkg.analysis.traces.text import format_table, shorten
 from runner_pkg.config.diff import changes
@@ -14,8 +15,7 @@ from runner_pkg.errors import InputError
 FORMAT = 1
 # Two runs of one config differ by more than either varies within itself.
 NOISE_FLOOR = 0.02
-# Student's t at 95%, by the number of stretches that a run is cut into.
-_T = {3: 4.30, 4: 3.18, 5: 2.78, 6: 2.57, 7: 2.45, 8: 2.36}
+_MAX_STRETCHES = 8
 _STEPS, _STEP_S, _DATA_S = (SERIES.index(name) for name in ('steps', 'step_s', 'data_s'))
 _NOT_SAMPLED = ('validation', 'checkpoint', 'loader_start')
 _SHOWN_SHARE = 0.001
@@ -62,7 +62,7 @@ class Pace:
 
 def _stretches(series: list[list[float]]) -> list[tuple[float, float]]:
     """Mean step and data wait in a few long stretches. Close samples are too alike to count."""
-    count = min(max(_T), len(series) - 1)
+    count = min(_MAX_STRETCHES, len(series) - 1)
     edges = [series[n * (len(series) - 1) // count] for n in range(count + 1)] if count > 0 else []
     return [
         ((b[_STEP_S] - a[_STEP_S]) / steps, (b[_DATA_S] - a[_DATA_S]) / steps)
@@ -72,7 +72,8 @@ def _stretches(series: list[list[float]]) -> list[tuple[float, float]]:
 
 
 def _margin(means: list[float]) -> float | None:
-    return _T[len(means)] * stdev(means) / math.sqrt(len(means)) if len(means) in _T else None
+    count = len(means)
+    return STUDENT_T[count - 1] * stdev(means) / math.sqrt(count) if count >= 3 else None
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,11 @@ SHARED = ('checkpoint', 'validation')
 LEAST_SAVING_S = 0.05
 
 
+def own_work(seconds: Mapping[str, float]) -> dict[str, float]:
+    """The lines of one rank that no other rank decides."""
+    return {name: s for name, s in seconds.items() if name not in (WAITING, *SHARED)}
+
+
 class Evidence:
     """`steady` leaves out the first step, which is one-off. `train_s` is the whole, first included.
 

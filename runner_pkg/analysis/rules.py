@@ -13,7 +13,7 @@ from runner_pkg.analysis.data_rules import (
     loader_startup,
     thread_contention,
 )
-from runner_pkg.analysis.evidence import SHARED, WAITING, Evidence, about
+from runner_pkg.analysis.evidence import WAITING, Evidence, about, own_work
 from runner_pkg.analysis.finding import Finding
 
 # Validation, checkpoints and gradient traffic are wanted. They are findings only above these
@@ -131,7 +131,7 @@ def garbage_collection(run: Evidence) -> list[Finding]:
 
 
 def _busy_s(rank: dict[str, Any]) -> float:
-    return float(sum(s for name, s in rank['steady'].items() if name not in (WAITING, *SHARED)))
+    return sum(own_work(rank['steady']).values())
 
 
 def straggler(run: Evidence) -> list[Finding]:
@@ -142,9 +142,7 @@ def straggler(run: Evidence) -> list[Finding]:
     if excess_s < STRAGGLER_SHARE * run.train_s:
         return []
     beyond = {
-        name: seconds - run.steady[name]
-        for name, seconds in slowest['steady'].items()
-        if name not in (WAITING, *SHARED)
+        name: seconds - run.steady[name] for name, seconds in own_work(slowest['steady']).items()
     }
     line = max(beyond, key=lambda name: beyond[name])
     phase = {'data_wait': 'data loading'}.get(line, line.replace(':', ' ').replace('_', ' '))

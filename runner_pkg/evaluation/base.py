@@ -10,7 +10,7 @@ from mmengine.evaluator import BaseMetric
 from mmengine.logging import MMLogger
 
 from runner_pkg.errors import ConfigError
-from runner_pkg.files import replacing
+from runner_pkg.files import jsonable, replacing
 from runner_pkg.progress import whole_number
 
 
@@ -60,10 +60,6 @@ def _save(path: Path, records: Iterable[Any]) -> None:
             for index, record in enumerate(records):
                 fields = {f.name: getattr(record, f.name) for f in dataclasses.fields(record)}
                 line = {'index': index, **fields}
-                file.write(orjson.dumps(line, _plain, orjson.OPT_NON_STR_KEYS) + b'\n')
+                file.write(orjson.dumps(line, jsonable, orjson.OPT_NON_STR_KEYS) + b'\n')
     except (OSError, TypeError) as error:
         logger.warning(f'Could not save the per-sample results to {path}: {error}')
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, 'tolist') else str(value)

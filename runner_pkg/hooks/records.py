@@ -6,15 +6,11 @@ from typing import Any, BinaryIO
 
 import orjson
 
-from runner_pkg.files import read_json
+from runner_pkg.files import jsonable, read_json
 
 NAME = 'metrics.jsonl'
 SUPERSEDED = 'metrics.superseded'
 _OPTIONS = orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, 'tolist') else str(value)
 
 
 class Records:
@@ -25,7 +21,7 @@ class Records:
     def write(self, *records: dict[str, Any]) -> None:
         if self._file is None:
             self._file = open(self._path, 'ab', buffering=0)  # noqa: SIM115
-        self._file.write(b''.join([orjson.dumps(each, _plain, _OPTIONS) for each in records]))
+        self._file.write(b''.join([orjson.dumps(each, jsonable, _OPTIONS) for each in records]))
 
     def close(self) -> None:
         if self._file:

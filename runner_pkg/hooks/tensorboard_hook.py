@@ -20,6 +20,7 @@ from runner_pkg.hooks.side_pass import (
 )
 from runner_pkg.hooks.tensor_call import TensorCall
 from runner_pkg.hooks.values import peak_memory_mb, scalars_of, train_values
+from runner_pkg.profiling.ranges import timeline_of
 from runner_pkg.progress import Trigger, whole_number
 from runner_pkg.registry import HOOKS
 
@@ -190,8 +191,8 @@ def _run_name(root: Path, timestamp: str, resumed: bool) -> str:
 
 
 def _timeline(runner: RunnerLike) -> dict[str, float]:
-    timeline = getattr(runner, 'timeline', None)
-    return {} if timeline is None else dict(timeline.totals())
+    timeline = timeline_of(runner)
+    return {} if timeline is None else timeline.totals()
 
 
 def _optimizers(runner: RunnerLike) -> list[Any]:

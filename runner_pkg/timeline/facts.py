@@ -9,8 +9,8 @@ import mmengine.runner as stock
 import torch
 
 from runner_pkg import compat
-from runner_pkg.compat import wrappers_of
 from runner_pkg.distributed import launch
+from runner_pkg.distributed.wrappers import is_sharded
 from runner_pkg.timeline.data_probe import describe
 
 
@@ -58,8 +58,8 @@ def gather(runner: Any) -> dict[str, Any]:
         'max_iters': runner.max_iters,
         'max_epochs': runner.max_epochs,
         'val_interval': getattr(loop, 'val_interval', None),
-        'accumulation': max(map(compat.accumulation, wrappers_of(runner.optim_wrapper))),
-        'sharded': hasattr(runner.model, 'set_requires_gradient_sync'),
+        'accumulation': max(map(compat.accumulation, compat.wrappers_of(runner.optim_wrapper))),
+        'sharded': is_sharded(runner.model),
         'gc_freeze': bool((runner.cfg.get('env_cfg') or {}).get('gc_freeze')),
         'hooks': hooks,
     }

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from runner_pkg.analysis.diagnosis import diagnose
+from runner_pkg.analysis.noise import STUDENT_T
 from runner_pkg.analysis.run import Run
 from runner_pkg.config.load import load_config
 from runner_pkg.config.overrides import put
@@ -28,8 +29,6 @@ SAFE_PREFIXES = ('train_dataloader.', 'env_cfg.')
 LEAST_GAIN = 1.03
 WARM_UP = 3
 MAX_ROUNDS = 8
-# Student's t at 97.5%, by degrees of freedom.
-_T = {2: 4.30, 4: 2.78, 6: 2.45, 8: 2.31, 10: 2.23, 12: 2.18, 14: 2.14}
 
 
 @dataclass
@@ -55,7 +54,7 @@ class Change:
         if count < 2:
             return None
         spread = math.hypot(*(stdev(each) / fmean(each) for each in (self.before_s, self.after_s)))
-        return _T[2 * count - 2] * spread / math.sqrt(count)
+        return STUDENT_T[2 * count - 2] * spread / math.sqrt(count)
 
     @property
     def verdict(self) -> str:

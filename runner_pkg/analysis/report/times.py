@@ -4,7 +4,7 @@ from statistics import median_low
 from typing import Any
 
 from runner_pkg.analysis.diagnosis import Diagnosis, label
-from runner_pkg.analysis.evidence import SHARED, WAITING
+from runner_pkg.analysis.evidence import WAITING, own_work
 from runner_pkg.analysis.report.charts import chart, legend
 from runner_pkg.analysis.report.markup import (
     Html,
@@ -131,10 +131,7 @@ def ranks(run: Run) -> Html:
         alone = run.ranks[0]['world_size'] == 1
         return section('Ranks', note('One process.' if alone else 'Not measured on other ranks.'))
     # Ranks move in step, so their totals are alike. What differs is how long each one waits.
-    work = {
-        rank: sum(s for name, s in spent.items() if name not in (WAITING, *SHARED))
-        for rank, spent in by_rank.items()
-    }
+    work = {rank: sum(own_work(spent).values()) for rank, spent in by_rank.items()}
     parts, shown = [], list(by_rank)
     if len(shown) > MAX_RANK_BARS:
         order = sorted(work, key=lambda rank: -work[rank])

@@ -24,10 +24,14 @@ def find(traces: Sequence[Breakdown]) -> list[Finding]:
     """The worst case of each cause and place, largest gain first."""
     timed = [trace for trace in traces if trace.stalls.window_us > 0]
     findings: list[Finding] = []
+    by_rank: dict[int | str, list[Breakdown]] = defaultdict(list)
     for trace in timed:
-        of_rank = f' of rank {trace.rank}' if len(traces) > 1 and trace.rank is not None else ''
-        own = [t.stalls for t in timed if t is trace or t.rank == trace.rank is not None]
-        findings += [_data_loading(trace.stalls, of_rank), *_hooks(trace.stalls, own, of_rank)]
+        by_rank[trace.file if trace.rank is None else trace.rank].append(trace)
+    for own in by_rank.values():
+        rank, windows = own[0].rank, [trace.stalls for trace in own]
+        of_rank = f' of rank {rank}' if len(traces) > 1 and rank is not None else ''
+        findings += [_data_loading(stalls, of_rank) for stalls in windows]
+        findings += _hooks(windows, of_rank)
     for job in _jobs(timed):
         findings += [_communication(job), *_straggler(job)]
     worst: dict[tuple[str, str], Finding] = {}
@@ -69,9 +73,9 @@ def _data_loading(stalls: Stalls, of_rank: str) -> Finding:
     )
 
 
-def _hooks(stalls: Stalls, windows: list[Stalls], of_rank: str) -> Iterator[Finding]:
+def _hooks(windows: list[Stalls], of_rank: str) -> Iterator[Finding]:
     """A hook may act only now and then, so its share is of all of a rank's windows."""
-    for name in stalls.hook_us:
+    for name in dict.fromkeys(name for each in windows for name in each.hook_us):
         time_us = sum(each.hook_us.get(name, 0) for each in windows)
         share = time_us / sum(each.window_us for each in windows)
         yield Finding(
