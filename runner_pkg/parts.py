@@ -130,8 +130,8 @@ class Parts:
             with self._at('freeze'):
                 model.freeze(unwrap(self.model), self.settings['freeze'])
         if self.distributed and self.model is unwrap(self.model):
-            if self.settings.get('fsdp') and hasattr(self.model, 'init_weights'):
-                self.model.init_weights()  # it cannot work on shards
+            if self.settings.get('fsdp'):
+                model.initialise(self.model)  # it cannot work on shards
             with located(self.source, ''):
                 self.model = wrappers.wrap(self.model, self.device, self.settings)
         elif self.settings.get('fsdp'):

@@ -12,7 +12,7 @@ import torch
 from runner_pkg import compat, files, run_folder, steps
 from runner_pkg.batches import unwrap
 from runner_pkg.build import environment
-from runner_pkg.build.model import apply_memory_options
+from runner_pkg.build.model import apply_memory_options, initialise
 from runner_pkg.compat import wrappers_of
 from runner_pkg.config.keys import seconds
 from runner_pkg.config.text import RunConfig, copy_tree
@@ -75,12 +75,10 @@ class Training:
         trained = runner.iter > 0 and not isinstance(runner._resume, str)  # a second `train()`
         if trained:
             return True
-        if hasattr(model, 'init_weights') and not (
-            runner._has_loaded or wrappers.is_sharded(model)
-        ):
+        if not (runner._has_loaded or wrappers.is_sharded(model)):
             with runner.logger.file_only():
-                model.init_weights()
-            wrappers.broadcast_state(model)
+                if initialise(model):
+                    wrappers.broadcast_state(model)
         apply_memory_options(model, runner.settings)
         if runner.rank and not runner._randomness_cfg.get('diff_rank_seed'):
             # Equal seeds built equal weights and data. From here each rank has its own noise.

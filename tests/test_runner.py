@@ -7,6 +7,7 @@ import pytest
 import torch
 from mmengine import registry as root
 from mmengine.logging import MessageHub
+from mmengine.model import BaseModule
 from mmengine.runner import EpochBasedTrainLoop
 from torch import nn
 from torch.utils.data import DataLoader
@@ -280,3 +281,21 @@ def test_a_hook_can_replace_a_method_of_the_wrapper(tmp_path, name):
     hook = Replacing()
     runner = kit.train(kit.config(tmp_path), hook)
     assert hook.spy.call_count == runner.max_iters
+
+
+@pytest.mark.parametrize('base, expected', [(nn.Module, 7.0), (BaseModule, 0.0)])
+def test_init_weights_is_called_on_mmengines_modules_alone(tmp_path, base, expected):
+    class Pretrained(base):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.full((4, 2), 7.0))
+
+        def init_weights(self):
+            nn.init.zeros_(self.weight)
+
+        def forward(self, points):
+            return points @ self.weight
+
+    frozen = dict(optimizer=dict(type='SGD', lr=0.0))
+    runner = kit.train(kit.config(tmp_path, model=dict(type=Pretrained), optim_wrapper=frozen))
+    assert runner.model.weight.unique().tolist() == [expected]

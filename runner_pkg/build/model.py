@@ -6,7 +6,7 @@ from types import MethodType
 from typing import Any
 
 import torch
-from mmengine.model import is_model_wrapper, revert_sync_batchnorm
+from mmengine.model import BaseModule, is_model_wrapper, revert_sync_batchnorm
 from mmengine.model.efficient_conv_bn_eval import turn_on_efficient_conv_bn_eval
 from mmengine.runner.activation_checkpointing import turn_on_activation_checkpointing
 from torch import nn
@@ -45,6 +45,18 @@ def build_model(settings: Mapping[str, Any], device: torch.device, *, alone: boo
             if parameter.ndim == 4:
                 parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
     return model
+
+
+def initialise(model: nn.Module) -> bool:
+    """Call `init_weights` on a model of mmengine's, and say whether it was one.
+
+    timm, transformers and peft have a method of that name too, which wipes pretrained weights.
+    """
+    original = getattr(model, '_orig_mod', model)  # inside torch.compile's wrapper
+    if not isinstance(original, BaseModule):
+        return False
+    original.init_weights()
+    return True
 
 
 def apply_memory_options(model: nn.Module, settings: Mapping[str, Any]) -> None:

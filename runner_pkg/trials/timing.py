@@ -12,6 +12,7 @@ import torch
 
 from runner_pkg import steps
 from runner_pkg.batches import length_of, unwrap
+from runner_pkg.build.model import initialise
 from runner_pkg.errors import InputError
 from runner_pkg.runner import Runner
 from runner_pkg.timeline.recorder import Line
@@ -81,8 +82,7 @@ def measure(cfg: Any, warmup: int, count: int) -> dict[str, Any]:
             raise InputError(
                 f'{cfg.filename}: timing needs train_dataloader, train_cfg and optim_wrapper.'
             )
-        if hasattr(unwrap(runner.model), 'init_weights'):
-            unwrap(runner.model).init_weights()
+        initialise(unwrap(runner.model))
         runner.message_hub.update_info_dict(
             {'iter': 0, 'epoch': 0, 'max_iters': runner.max_iters, 'max_epochs': runner.max_epochs}
         )
