@@ -1,0 +1,47 @@
+"""Subclasses of the released classes, written as users write them."""
+
+import pytest
+
+from runner_pkg import loops
+from tests import kit
+
+
+@pytest.mark.parametrize(
+    'base, limit',
+    [
+        (loops.EpochBasedTrainLoop, dict(max_epochs=3)),
+        (loops.IterBasedTrainLoop, dict(max_iters=15, val_interval=5)),
+    ],
+)
+def test_a_loop_can_wrap_run_and_run_iter(tmp_path, base, limit):
+    class Counting(base):
+        def __init__(self, runner, dataloader, label, **arguments):
+            super().__init__(runner, dataloader, **arguments)
+            self.seen = [label]
+
+        def run(self):
+            model = super().run()
+            self.seen.append(model is self.runner.model)
+            return model
+
+        def run_iter(self, batch_idx, batch):
+            self.seen.append(self.runner.iter)
+            super().run_iter(batch_idx, batch)
+
+    by_epoch = 'max_epochs' in limit
+    calls, train_cfg = kit.Calls(), dict(type=Counting, label='mine', **limit)
+    runner = kit.train(kit.config(tmp_path / 'a', by_epoch=by_epoch, train_cfg=train_cfg), calls)
+    assert runner.train_loop.seen == ['mine', *range(15), True]
+    assert (calls.at('before_train'), calls.at('after_train')) == ([0], [15])
+    plain = kit.train(kit.config(tmp_path / 'b', by_epoch=by_epoch))
+    assert kit.weights(runner) == kit.weights(plain)
+
+
+def test_a_loop_can_call_its_step_itself(tmp_path):
+    class Twice(loops.EpochBasedTrainLoop):
+        def run_iter(self, batch_idx, batch):
+            self.step(batch)
+            super().run_iter(batch_idx, batch)
+
+    runner = kit.train(kit.config(tmp_path, train_cfg=dict(type=Twice, max_epochs=1)))
+    assert runner.model[1].num_batches_tracked == 10
