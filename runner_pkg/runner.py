@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from runner_pkg.batches import unwrap
-from runner_pkg.build import hooks, services
+from runner_pkg.builders import hooks, services
+from runner_pkg.builders.parts import Parts
 from runner_pkg.distributed import wrappers
+from runner_pkg.distributed.wrappers import unwrap
+from runner_pkg.engine.stopping import Halt
+from runner_pkg.engine.training import Training
 from runner_pkg.errors import InputError, RunError
-from runner_pkg.parts import Parts
 from runner_pkg.registry import RUNNERS
 from runner_pkg.state import resuming, weights
 from runner_pkg.state.saving import SaveRequest
-from runner_pkg.stopping import Halt
-from runner_pkg.training import Training
 
 
 @RUNNERS.register_module()

@@ -2,7 +2,7 @@ import pytest
 import torch
 from mmengine.logging import HistoryBuffer
 
-from runner_pkg.metrics import History
+from runner_pkg.logs.history import History
 
 
 def test_history_answers_as_mmengines_does_in_bounded_space():

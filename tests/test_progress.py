@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runner_pkg.progress import Trigger, ValidationPlan
+from runner_pkg.loops.triggers import Trigger, ValidationPlan
 
 
 def test_a_trigger_fires_from_its_beginning_and_at_the_end():

@@ -12,8 +12,8 @@ from typing import Any
 import orjson
 
 from runner_pkg.errors import InputError
-from runner_pkg.files import read_json
-from runner_pkg.state.lock import is_running
+from runner_pkg.filesystem.files import read_json
+from runner_pkg.filesystem.lock import is_running
 
 TIMELINE_FORMAT = 1
 # The columns of a timeline's `series`. Steps and seconds are running sums, after the first step.

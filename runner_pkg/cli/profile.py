@@ -4,11 +4,11 @@ import argparse
 import time
 from pathlib import Path
 
-from runner_pkg import files
 from runner_pkg.cli.options import positive
 from runner_pkg.errors import InputError, RunError
+from runner_pkg.filesystem import files
+from runner_pkg.filesystem.lock import is_running
 from runner_pkg.profiling import requests
-from runner_pkg.state.lock import is_running
 
 FLAGS = ('record_shapes', 'profile_memory', 'with_stack', 'with_modules')
 

@@ -4,12 +4,12 @@ import argparse
 import json
 from pathlib import Path
 
-from runner_pkg import files
 from runner_pkg.analysis.diagnosis import diagnose
 from runner_pkg.analysis.report.console import reading, say
 from runner_pkg.analysis.report.page import render
 from runner_pkg.analysis.run import Run
 from runner_pkg.errors import InputError
+from runner_pkg.filesystem import files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

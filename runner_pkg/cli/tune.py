@@ -4,9 +4,9 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from runner_pkg import files
 from runner_pkg.cli import options
 from runner_pkg.errors import InputError
+from runner_pkg.filesystem import files
 
 MARK = b'# Written by runner-pkg tune.'
 
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from runner_pkg.config.keys import seconds
+    from runner_pkg.config.values import seconds
     from runner_pkg.trials.tuning import Tuner, tuned_config
 
     config = Path(args.config)

@@ -2,7 +2,7 @@
 
 import ast
 
-from runner_pkg.redact import MASK, is_secret, redact_text
+from runner_pkg.logs.redact import MASK, is_secret, redact_text
 
 _EXPECTED = ('resume', 'work_dir', 'load_from', 'launcher', 'trust_checkpoint')
 

@@ -1,11 +1,7 @@
 """The top-level keys that a run acts on, and the types that their values can have."""
 
 import os
-import re
 from collections.abc import Mapping
-from typing import Any
-
-from runner_pkg.errors import ConfigError
 
 _ANY, _DICT, _FLAG, _PATH = (object,), (Mapping,), (bool,), (str, os.PathLike)
 KEYS: dict[str, tuple[type, ...]] = {
@@ -45,21 +41,3 @@ RETIRED = {
     'resume_from': "resume='path/to/checkpoint.pth'",
     'auto_resume': 'resume=True',
 }
-_UNITS = {'d': 86400, 'h': 3600, 'm': 60, 's': 1}
-
-
-def seconds(name: str, value: Any) -> float:
-    """A duration given in seconds, as '3h50m', or as '03:50:00'."""
-    text = str(value).lower().replace(' ', '')
-    total = 0.0
-    if re.fullmatch(r'(\d+(\.\d+)?[dhms])+', text):
-        total = sum(float(n) * _UNITS[unit] for n, unit in re.findall(r'([\d.]+)(\w)', text))
-    elif re.fullmatch(r'\d+:\d\d:\d\d', text):
-        total = sum(int(n) * size for n, size in zip(text.split(':'), (3600, 60, 1), strict=True))
-    elif re.fullmatch(r'\d+(\.\d+)?', text):
-        total = float(text)
-    if total <= 0:
-        raise ConfigError(
-            f"{name}: {value!r} is no duration. Write it as '3h50m', '90s' or seconds."
-        )
-    return total

@@ -22,7 +22,7 @@ from runner_pkg import compat
 from runner_pkg.config.overrides import Overrides
 from runner_pkg.config.text import RunConfig, copy_tree
 from runner_pkg.errors import ConfigError, nearest
-from runner_pkg.redact import redact_text
+from runner_pkg.logs.redact import redact_text
 
 SUFFIXES = ('.py', '.json', '.yaml', '.yml')
 MAX_BYTES = 16 << 20

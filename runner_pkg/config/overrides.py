@@ -11,7 +11,7 @@ from mmengine.config import DictAction
 from runner_pkg.config.keys import KEYS
 from runner_pkg.config.text import to_python
 from runner_pkg.errors import ConfigError, nearest, suggest
-from runner_pkg.redact import redact_command
+from runner_pkg.logs.redact import redact_command
 
 _HOMES = {
     'max_epochs': 'train_cfg.max_epochs',

@@ -12,7 +12,7 @@ from mmengine.registry import Registry
 from runner_pkg import registry
 from runner_pkg.config.overrides import walk
 from runner_pkg.errors import ConfigError, InputError, suggest
-from runner_pkg.redact import redact_text
+from runner_pkg.logs.redact import redact_text
 
 
 class Located(ConfigError):

@@ -9,7 +9,7 @@ from typing import Any
 
 from mmengine.config import Config
 
-from runner_pkg.redact import redact
+from runner_pkg.logs.redact import redact
 
 _WIDTH = 99
 _PLAIN = (type(None), bool, int, str, bytes, range, slice)

@@ -16,9 +16,9 @@ import torch.distributed as dist
 from mmengine.device import get_device
 from torch.distributed.rendezvous import rendezvous
 
-from runner_pkg import files
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError
+from runner_pkg.filesystem import files
 
 LAUNCHERS = ('none', 'pytorch', 'slurm')
 _BACKENDS = {'cuda': 'nccl', 'npu': 'hccl', 'mlu': 'cncl', 'musa': 'mccl'}

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from mmengine.logging import MMLogger
-from mmengine.model import MMDistributedDataParallel, convert_sync_batchnorm
+from mmengine.model import MMDistributedDataParallel, convert_sync_batchnorm, is_model_wrapper
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -22,6 +22,11 @@ from runner_pkg.registry import MODEL_WRAPPERS, lookup
 
 _SMALL = 4096
 _orders: weakref.WeakKeyDictionary[nn.Module, dict[int, None]] = weakref.WeakKeyDictionary()
+
+
+def unwrap(model: nn.Module) -> Any:
+    """The user's own model, without a DDP wrapper around it."""
+    return model.module if is_model_wrapper(model) else model
 
 
 def wrap(model: nn.Module, device: torch.device, settings: Mapping[str, Any]) -> nn.Module:

@@ -9,9 +9,9 @@ import orjson
 from mmengine.evaluator import BaseMetric
 from mmengine.logging import MMLogger
 
+from runner_pkg.config.values import whole_number
 from runner_pkg.errors import ConfigError
-from runner_pkg.files import jsonable, replacing
-from runner_pkg.progress import whole_number
+from runner_pkg.filesystem.files import jsonable, replacing
 
 
 def cutoffs(name: str, value: int | Sequence[int]) -> tuple[int, ...]:

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from mmengine import fileio
 
-from runner_pkg import files
+from runner_pkg.config.values import whole_number
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError, nearest, suggest
-from runner_pkg.hooks import scores
+from runner_pkg.evaluation import scores
+from runner_pkg.filesystem import files
 from runner_pkg.hooks.base import Hook, RunnerLike
-from runner_pkg.hooks.values import scalars_of
-from runner_pkg.progress import Trigger, whole_number
+from runner_pkg.logs.values import scalars_of
+from runner_pkg.loops.triggers import Trigger
 from runner_pkg.registry import HOOKS
 from runner_pkg.state import weights
 from runner_pkg.state.plain import Flattener

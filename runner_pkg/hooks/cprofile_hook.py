@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from runner_pkg import files
+from runner_pkg.config.values import whole_number
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError, InputError, suggest
+from runner_pkg.filesystem import files
 from runner_pkg.hooks.base import Hook, RunnerLike
 from runner_pkg.profiling.ranges import profiled
-from runner_pkg.progress import whole_number
 from runner_pkg.registry import HOOKS
 
 SORT_KEYS = ('tottime', 'cumtime', 'cumulative', 'time', 'ncalls', 'calls')

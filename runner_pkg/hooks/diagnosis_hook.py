@@ -4,11 +4,11 @@ from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
 
-from runner_pkg.dispatch import Dispatcher
+from runner_pkg.engine.adapter import StageClock
+from runner_pkg.engine.dispatch import Dispatcher
 from runner_pkg.hooks.base import Hook
-from runner_pkg.monitor import Monitor
 from runner_pkg.registry import HOOKS
-from runner_pkg.stage_clock import StageClock
+from runner_pkg.timeline.monitor import Monitor
 from runner_pkg.timeline.recorder import Timeline
 from runner_pkg.timeline.shadows import shadowed
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from runner_pkg.batches import count_samples
+from runner_pkg.data.batches import count_samples
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError, suggest
+from runner_pkg.filesystem.outputs import make_folder, path_argument, under_work_dir
 from runner_pkg.hooks.base import Hook, RunnerLike
-from runner_pkg.hooks.outputs import make_folder, path_argument, under_work_dir
-from runner_pkg.hooks.side_pass import arguments_for, bare_model, require_whole, undisturbed
-from runner_pkg.hooks.tensor_call import TensorCall, only_tensors
+from runner_pkg.models.side_pass import arguments_for, bare_model, require_whole, undisturbed
+from runner_pkg.models.tensor_call import TensorCall, only_tensors
 from runner_pkg.registry import HOOKS
 
 _DEFAULT_PATHS = {'export': 'model.pt2', 'trace': 'model.pt', 'script': 'model.pt'}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from runner_pkg.batches import length_of
+from runner_pkg.data.batches import length_of
 from runner_pkg.hooks.base import Hook
 from runner_pkg.registry import HOOKS
 

@@ -9,16 +9,16 @@ from typing import Any
 from mmengine import fileio
 from mmengine.dataset import InfiniteSampler
 
-from runner_pkg import files
-from runner_pkg.batches import count_samples, length_of
+from runner_pkg.config.values import whole_number
+from runner_pkg.data.batches import count_samples, length_of
+from runner_pkg.data.seeking import batch_size_of, sampler_of
 from runner_pkg.distributed import comm
+from runner_pkg.filesystem import files
 from runner_pkg.hooks.base import Hook, RunnerLike
-from runner_pkg.hooks.records import Records
-from runner_pkg.hooks.values import peak_memory_mb, scalars_of, train_values
-from runner_pkg.progress import whole_number
-from runner_pkg.redact import redact_text
+from runner_pkg.logs.records import Records
+from runner_pkg.logs.redact import redact_text
+from runner_pkg.logs.values import peak_memory_mb, scalars_of, train_values
 from runner_pkg.registry import HOOKS
-from runner_pkg.state.seeking import batch_size_of, sampler_of
 from runner_pkg.state.store import is_remote
 
 _QUIET_S = 0.05

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from runner_pkg.batches import count_samples
+from runner_pkg.config.values import whole_number
+from runner_pkg.data.batches import count_samples
 from runner_pkg.distributed import comm
 from runner_pkg.hooks.base import Hook, RunnerLike
-from runner_pkg.hooks.side_pass import arguments_for, bare_model, is_lazy, undisturbed
+from runner_pkg.models.side_pass import arguments_for, bare_model, is_lazy, undisturbed
 from runner_pkg.profiling.owner import claim, release
-from runner_pkg.progress import whole_number
 from runner_pkg.registry import HOOKS
 
 if TYPE_CHECKING:
-    from runner_pkg.hooks.complexity import Complexity
+    from runner_pkg.profiling.complexity import Complexity
 
 
 @HOOKS.register_module()
@@ -43,7 +43,7 @@ class ModelComplexityHook(Hook):
         say = runner.logger.info if comm.rank() == 0 else runner.logger.debug
         say(_parameters(model))
         with self.never_fatal(runner, 'count FLOPs'), undisturbed(model):
-            from runner_pkg.hooks.complexity import measure
+            from runner_pkg.profiling.complexity import measure
 
             self.complexity = measure(model, *arguments_for(runner, data_batch))
             say(_report(self.complexity, count_samples(data_batch), self.depth))

@@ -4,15 +4,15 @@ import os
 from pathlib import Path
 from typing import Any
 
+from runner_pkg.config.values import whole_number
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError
-from runner_pkg.hooks import npu_output
+from runner_pkg.filesystem.outputs import make_folder, path_argument, under_work_dir
 from runner_pkg.hooks.base import Hook, RunnerLike
-from runner_pkg.hooks.npu_options import Options, profiler_api, torch_npu
-from runner_pkg.hooks.outputs import make_folder, path_argument, under_work_dir
+from runner_pkg.profiling import npu_output
+from runner_pkg.profiling.npu_options import Options, profiler_api, torch_npu
 from runner_pkg.profiling.owner import claim, release
 from runner_pkg.profiling.ranges import profiled
-from runner_pkg.progress import whole_number
 from runner_pkg.registry import HOOKS
 
 

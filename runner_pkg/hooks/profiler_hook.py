@@ -10,16 +10,17 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerAction, ProfilerActivity
 
-from runner_pkg import files
-from runner_pkg.batches import length_of, unwrap
+from runner_pkg.config.values import whole_number
+from runner_pkg.data.batches import length_of
 from runner_pkg.distributed import comm
+from runner_pkg.distributed.wrappers import unwrap
 from runner_pkg.errors import ConfigError, InputError, suggest
+from runner_pkg.filesystem import files
 from runner_pkg.hooks.base import Hook, RunnerLike
 from runner_pkg.profiling import handlers
 from runner_pkg.profiling.owner import ProfilerBusy
 from runner_pkg.profiling.recording import Cycle, Recording
 from runner_pkg.profiling.window import Window
-from runner_pkg.progress import whole_number
 from runner_pkg.registry import HOOKS
 
 PHASES = ('train', 'val', 'test')

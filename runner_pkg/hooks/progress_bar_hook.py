@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from runner_pkg.batches import length_of
+from runner_pkg.config.values import whole_number
+from runner_pkg.data.batches import length_of
 from runner_pkg.distributed import comm
 from runner_pkg.hooks.base import Hook, RunnerLike
-from runner_pkg.hooks.values import train_values
-from runner_pkg.progress import whole_number
+from runner_pkg.logs.values import train_values
 from runner_pkg.registry import HOOKS
 
 if TYPE_CHECKING:
-    from runner_pkg.hooks.progress_display import Bars
+    from runner_pkg.logs.progress_display import Bars
 
 _REDRAW_S = 0.2
 _PLAIN_LINE_S = 30.0
@@ -98,7 +98,7 @@ class ProgressBarHook(Hook):
             return None
         with self.never_fatal(runner, 'draw the bar'):
             if self._bars is None and sys.stdout.isatty() and os.environ.get('TERM') != 'dumb':
-                from runner_pkg.hooks.progress_display import Bars
+                from runner_pkg.logs.progress_display import Bars
 
                 self._bars = Bars(runner.logger)
             if self._bars is not None:

@@ -6,7 +6,7 @@ import torch
 from mmengine.optim import OptimWrapper
 
 from runner_pkg.hooks.base import Hook, RunnerLike
-from runner_pkg.metrics import is_scalar
+from runner_pkg.logs.history import is_scalar
 from runner_pkg.registry import HOOKS
 
 

@@ -6,26 +6,27 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner_pkg.batches import count_samples
 from runner_pkg.compat import wrappers_of
+from runner_pkg.config.values import whole_number
+from runner_pkg.data.batches import count_samples
 from runner_pkg.distributed import comm
+from runner_pkg.filesystem.outputs import make_folder, path_argument, under_work_dir
 from runner_pkg.hooks.base import Hook, RunnerLike
-from runner_pkg.hooks.outputs import make_folder, path_argument, under_work_dir
-from runner_pkg.hooks.side_pass import (
+from runner_pkg.logs.values import peak_memory_mb, scalars_of, train_values
+from runner_pkg.loops.triggers import Trigger
+from runner_pkg.models.side_pass import (
     arguments_for,
     bare_model,
     is_lazy,
     require_whole,
     undisturbed,
 )
-from runner_pkg.hooks.tensor_call import TensorCall
-from runner_pkg.hooks.values import peak_memory_mb, scalars_of, train_values
+from runner_pkg.models.tensor_call import TensorCall
 from runner_pkg.profiling.ranges import timeline_of
-from runner_pkg.progress import Trigger, whole_number
 from runner_pkg.registry import HOOKS
 
 if TYPE_CHECKING:
-    from runner_pkg.hooks.event_files import EventFiles
+    from runner_pkg.logs.event_files import EventFiles
 
 
 @HOOKS.register_module()
@@ -129,7 +130,7 @@ class TensorboardHook(Hook):
         if resume_at is not None:
             make_folder('log_dir', root)
         with self.never_fatal(runner, 'write events'):
-            from runner_pkg.hooks.event_files import EventFiles
+            from runner_pkg.logs.event_files import EventFiles
 
             self._run_name = self._run_name or _run_name(root, runner.timestamp, bool(resume_at))
             self._files = EventFiles(root / self._run_name, resume_at)

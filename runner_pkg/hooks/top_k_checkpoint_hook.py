@@ -3,12 +3,12 @@
 import os
 from typing import Any
 
-from runner_pkg.batches import unwrap
+from runner_pkg.config.values import whole_number
+from runner_pkg.distributed.wrappers import unwrap
 from runner_pkg.errors import ConfigError
-from runner_pkg.hooks import scores
+from runner_pkg.evaluation import scores
 from runner_pkg.hooks.base import Hook, RunnerLike
-from runner_pkg.hooks.values import scalars_of
-from runner_pkg.progress import whole_number
+from runner_pkg.logs.values import scalars_of
 from runner_pkg.registry import HOOKS
 from runner_pkg.state import weights
 from runner_pkg.state.saving import SaveRequest

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from runner_pkg.config.values import whole_number
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError
 from runner_pkg.hooks.base import Hook, RunnerLike
-from runner_pkg.hooks.values import scalars_of, train_values
-from runner_pkg.hooks.visdom_client import Address, Sender
-from runner_pkg.progress import Trigger, whole_number
+from runner_pkg.logs.values import scalars_of, train_values
+from runner_pkg.logs.visdom_client import Address, Sender
+from runner_pkg.loops.triggers import Trigger
 from runner_pkg.registry import HOOKS
 
 _MAX_POINTS = 1000

@@ -4,8 +4,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from runner_pkg import files
 from runner_pkg.errors import InputError, RunError
+from runner_pkg.filesystem import files
 
 
 def request_path(work_dir: Path) -> Path:

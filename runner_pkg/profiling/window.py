@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerAction as Action
 
+from runner_pkg.config.values import whole_number
 from runner_pkg.errors import ConfigError, suggest
-from runner_pkg.progress import whole_number
 
 DEFAULT_MAX_STEPS = 200
 _SCHEDULE_KEYS = ('wait', 'warmup', 'active', 'repeat', 'skip_first', 'skip_first_wait')

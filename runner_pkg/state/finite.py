@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from runner_pkg.metrics import History
+from runner_pkg.logs.history import History
 
 SCALER_PATIENCE = 25
 ADVICE = 'Try a lower learning rate or gradient clipping; check_finite=False turns this check off.'

@@ -7,13 +7,13 @@ from typing import Any
 
 from mmengine import fileio
 
-from runner_pkg.batches import unwrap
 from runner_pkg.config.diff import describe_changes
 from runner_pkg.distributed import comm, launch, wrappers
+from runner_pkg.distributed.wrappers import unwrap
 from runner_pkg.errors import CheckpointError, ConfigError, suggest
-from runner_pkg.progress import Position
 from runner_pkg.state import reading, snapshot, store, weights
 from runner_pkg.state.plain import revive
+from runner_pkg.state.position import Position
 from runner_pkg.state.reading import OURS
 from runner_pkg.state.saving import Latest
 from runner_pkg.state.store import Found, Store

@@ -13,14 +13,14 @@ import mmengine
 import torch
 
 from runner_pkg import __version__
-from runner_pkg.batches import unwrap
 from runner_pkg.compat import wrappers_of
 from runner_pkg.distributed import comm, wrappers
+from runner_pkg.distributed.wrappers import unwrap
 from runner_pkg.errors import CheckpointError, NonFiniteError
-from runner_pkg.progress import Position
 from runner_pkg.state import snapshot, store
 from runner_pkg.state.finite import ADVICE, WeightGuard
 from runner_pkg.state.plain import Flattener
+from runner_pkg.state.position import Position
 from runner_pkg.state.reading import FORMAT, OURS
 from runner_pkg.state.writer import Buffers, Writer, write_checkpoint
 

@@ -17,9 +17,9 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed import tensor as dtensor
 from torch.distributed.checkpoint.api import CheckpointException
 
-from runner_pkg import files
 from runner_pkg.distributed import comm
 from runner_pkg.errors import CheckpointError
+from runner_pkg.filesystem import files
 from runner_pkg.state.plain import KIND
 from runner_pkg.state.reading import OURS, SHARDED_INDEX, UnsafeCheckpoint
 

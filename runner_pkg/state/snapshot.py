@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from runner_pkg import compat
-from runner_pkg.batches import unwrap
 from runner_pkg.compat import wrappers_of
+from runner_pkg.devices import rng
 from runner_pkg.distributed import comm, wrappers
-from runner_pkg.progress import Position
-from runner_pkg.state import rng
+from runner_pkg.distributed.wrappers import unwrap
 from runner_pkg.state.plain import Flattener
+from runner_pkg.state.position import Position
 from runner_pkg.state.reading import Inert
 
 

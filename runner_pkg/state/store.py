@@ -11,8 +11,8 @@ from typing import Any
 
 from mmengine import fileio
 
-from runner_pkg import files
 from runner_pkg.errors import CheckpointError
+from runner_pkg.filesystem import files
 from runner_pkg.state import reading
 
 POINTER = 'last_checkpoint'

@@ -13,10 +13,10 @@ import torch
 from mmengine import fileio
 from torch import nn
 
-from runner_pkg import files
 from runner_pkg.distributed import comm, wrappers
 from runner_pkg.errors import CheckpointError, InputError
-from runner_pkg.redact import redact_text
+from runner_pkg.filesystem import files
+from runner_pkg.logs.redact import redact_text
 from runner_pkg.state import reading, store
 from runner_pkg.state.plain import revive
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from mmengine import fileio
 
-from runner_pkg import files
 from runner_pkg.errors import CheckpointError
+from runner_pkg.filesystem import files
 from runner_pkg.state.store import is_remote
 
 _POOLED_BYTES = 1 << 16

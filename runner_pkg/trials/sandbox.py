@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from runner_pkg import hooks
-from runner_pkg.config.check import check_config
+from runner_pkg.builders.check import check_config
 from runner_pkg.config.overrides import walk
 from runner_pkg.config.text import RunConfig, copy_tree
 from runner_pkg.hooks.base import Hook
-from runner_pkg.progress import ValidationPlan
+from runner_pkg.loops.triggers import ValidationPlan
 
 PROFILERS = ('ProfilerHook', 'NPUProfilerHook', 'CProfileHook')
 _PLACES = ('log_dir', 'path', 'json_trace_path', 'result_path')

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from runner_pkg import steps
-from runner_pkg.batches import length_of, unwrap
-from runner_pkg.build.model import initialise
+from runner_pkg.builders.model import initialise
+from runner_pkg.data.batches import length_of
+from runner_pkg.distributed.wrappers import unwrap
 from runner_pkg.errors import InputError
+from runner_pkg.loops import steps
 from runner_pkg.runner import Runner
 from runner_pkg.timeline.recorder import Line
 from runner_pkg.timeline.shadows import shadowed

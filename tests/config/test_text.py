@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner_pkg import load_config
-from runner_pkg.config.keys import seconds
 from runner_pkg.config.text import copy_tree, to_python
-from runner_pkg.redact import redact, redact_command
+from runner_pkg.config.values import seconds
+from runner_pkg.logs.redact import redact, redact_command
 
 LEAVES = (
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=8)

@@ -11,7 +11,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from runner_pkg.errors import ConfigError
-from runner_pkg.hooks import VisdomHook, visdom_client, visdom_hook
+from runner_pkg.hooks import VisdomHook, visdom_hook
+from runner_pkg.logs import visdom_client
 
 PYTHON = os.environ.get('RUNNER_PKG_VISDOM_PYTHON')
 needs_visdom = pytest.mark.skipif(not PYTHON, reason='RUNNER_PKG_VISDOM_PYTHON is not set')

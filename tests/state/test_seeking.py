@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from mmengine.dataset import InfiniteSampler
 from torch.utils.data import BatchSampler
 
-from runner_pkg.state.seeking import seek
+from runner_pkg.data.seeking import seek
 
 
 @given(st.integers(1, 9), st.integers(0, 50), st.integers(1, 4), st.integers(0, 3), st.booleans())

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from runner_pkg import Runner, monitor
+from runner_pkg import Runner
 from runner_pkg.analysis.run import Run
+from runner_pkg.timeline import monitor
 from runner_pkg.timeline.device_clock import DeviceClock
 from runner_pkg.timeline.recorder import Timeline
 from tests import kit

@@ -14,8 +14,8 @@ from mmengine.hooks import Hook
 from mmengine.model import BaseModel
 from torch import nn
 
-from runner_pkg.batches import unwrap
 from runner_pkg.distributed import comm
+from runner_pkg.distributed.wrappers import unwrap
 from runner_pkg.registry import DATASETS, HOOKS, METRICS, MODELS
 
 

@@ -18,7 +18,7 @@ from mmengine import Config, DefaultScope
 from mmengine.runner import Runner
 
 from runner_pkg import ConfigError, load_config
-from runner_pkg.config.check import check_config
+from runner_pkg.builders.check import check_config
 from runner_pkg.config.text import copy_tree
 
 # The end of a place in a config: its registry, and the arguments that mmengine's Runner adds.

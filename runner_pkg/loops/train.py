@@ -10,15 +10,16 @@ import mmengine.runner as stock
 import torch
 from mmengine.dataset import InfiniteSampler
 
-from runner_pkg import eval_loops as eval_loops  # registers ValLoop and TestLoop
-from runner_pkg.batches import length_of
+from runner_pkg.config.values import whole_number
+from runner_pkg.data.batches import length_of
+from runner_pkg.data.seeking import sampler_of
+from runner_pkg.data.stream import Stream
+from runner_pkg.engine.stopping import Halt
 from runner_pkg.errors import ConfigError
-from runner_pkg.progress import Position, ValidationPlan, whole_number
+from runner_pkg.loops.triggers import ValidationPlan
 from runner_pkg.registry import LOOPS
 from runner_pkg.state import snapshot
-from runner_pkg.state.seeking import sampler_of
-from runner_pkg.state.stream import Stream
-from runner_pkg.stopping import Halt
+from runner_pkg.state.position import Position
 
 
 class TrainLoop:

@@ -13,12 +13,12 @@ from mmengine.runner import LogProcessor, Priority, get_priority
 from torch.utils.data import DataLoader
 
 from runner_pkg import registry
-from runner_pkg.build import hooks, loops
-from runner_pkg.config.keys import KEYS, RETIRED, SECTIONS, seconds
+from runner_pkg.builders import hooks, loops
+from runner_pkg.config.keys import KEYS, RETIRED, SECTIONS
 from runner_pkg.config.signatures import check_arguments, find_class, located, mistake
+from runner_pkg.config.values import seconds, whole_number
 from runner_pkg.distributed.launch import LAUNCHERS
 from runner_pkg.errors import ConfigError, nearest, suggest
-from runner_pkg.progress import whole_number
 
 _LOADER_EXTRAS = ('num_batch_per_epoch', 'disable_subprocess_warning', 'dataset')
 _PARAMWISE = (

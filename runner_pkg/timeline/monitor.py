@@ -11,11 +11,11 @@ from typing import Any
 import psutil
 import torch
 
-from runner_pkg import files
 from runner_pkg.analysis import diagnosis
 from runner_pkg.analysis.run import TIMELINE_FORMAT, Run
-from runner_pkg.batches import unwrap
 from runner_pkg.distributed import comm
+from runner_pkg.distributed.wrappers import unwrap
+from runner_pkg.filesystem import files
 from runner_pkg.timeline import facts
 from runner_pkg.timeline.data_probe import queued_s
 from runner_pkg.timeline.device_clock import DeviceClock, event_maker

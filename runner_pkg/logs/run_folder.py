@@ -9,9 +9,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from runner_pkg import __version__, files
+from runner_pkg import __version__
 from runner_pkg.distributed import comm
-from runner_pkg.redact import redact_command
+from runner_pkg.filesystem import files
+from runner_pkg.logs.redact import redact_command
 
 FORMAT = 1
 

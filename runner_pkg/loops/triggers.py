@@ -1,18 +1,7 @@
-"""Where a run stands, and the one rule for "every n steps or epochs"."""
+"""The one rule for "every n steps or epochs"."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-from runner_pkg.errors import ConfigError
-
-
-def whole_number(name: str, value: object, least: int = 1) -> int:
-    """`value` as an int, or an error that names the argument."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise ConfigError(f'{name} must be a whole number from {least} up, not {value!r}.')
-    return value
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,14 +62,3 @@ class ValidationPlan:
             for start, end, interval in zip(starts, [*starts[1:], total], intervals, strict=True)
         ]
         return [stretch for stretch in stretches if stretch[0] <= stretch[1]]
-
-
-@dataclass(frozen=True)
-class Position:
-    """A step boundary. `batch` counts the batches consumed in the unfinished epoch."""
-
-    epoch: int = 0
-    iter: int = 0
-    batch: int = 0
-    val_due: bool = False
-    stopped: bool = False

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from runner_pkg.progress import whole_number
+from runner_pkg.config.values import whole_number
 
 
 def apply(env_cfg: Mapping[str, Any]) -> None:

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from runner_pkg.data import workers
+from runner_pkg.data.seeking import batch_size_of, sampler_of, seek
+from runner_pkg.devices import rng
 from runner_pkg.distributed import comm
-from runner_pkg.state import rng, workers
-from runner_pkg.state.seeking import batch_size_of, sampler_of, seek
 from runner_pkg.timeline.data_probe import BatchTimer, DataCosts
 from runner_pkg.timeline.recorder import Line, Timeline
 

@@ -19,7 +19,7 @@ from typing import Any
 
 from torch.utils.data._utils import signal_handling
 
-from runner_pkg.state.rng import seed_host
+from runner_pkg.devices.rng import seed_host
 from runner_pkg.timeline.data_probe import BatchCost, BatchTimer, DataCosts
 
 DUMP_SIGNAL = signal.SIGUSR2

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from runner_pkg.batches import forward_arguments, unwrap
+from runner_pkg.data.batches import forward_arguments
+from runner_pkg.devices import rng
+from runner_pkg.distributed.wrappers import unwrap
 from runner_pkg.hooks.base import RunnerLike
-from runner_pkg.state import rng
 
 
 def bare_model(runner: RunnerLike) -> nn.Module:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from runner_pkg.monitor import Monitor
+from runner_pkg.timeline.monitor import Monitor
 
 
 class StageClock:

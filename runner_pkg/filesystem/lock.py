@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from runner_pkg.errors import InputError
-from runner_pkg.files import PRIVATE_DIR
+from runner_pkg.filesystem.files import PRIVATE_DIR
 
 _open: set[int] = set()
 

@@ -10,25 +10,28 @@ from typing import Any
 from mmengine.registry import DefaultScope
 from mmengine.runner import set_random_seed
 
-from runner_pkg import run_folder
-from runner_pkg.batches import length_of, unwrap
-from runner_pkg.build import data, environment, hooks, loops, model, optim, services
-from runner_pkg.config.check import check_config, scope_of
+from runner_pkg.builders import data, hooks, loops, model, optim, services
+from runner_pkg.builders.check import check_config, scope_of
 from runner_pkg.config.keys import KEYS
 from runner_pkg.config.load import import_custom_modules
 from runner_pkg.config.signatures import located, mistake
 from runner_pkg.config.text import RunConfig, copy_tree
-from runner_pkg.dispatch import Dispatcher
+from runner_pkg.data.batches import length_of
+from runner_pkg.data.seeking import batch_size_of
+from runner_pkg.data.stream import Stream
 from runner_pkg.distributed import comm, launch, wrappers
+from runner_pkg.distributed.wrappers import unwrap
+from runner_pkg.engine import environment
+from runner_pkg.engine.dispatch import Dispatcher
+from runner_pkg.engine.stopping import Stopper
 from runner_pkg.errors import InputError, nearest, suggest
+from runner_pkg.logs import run_folder
+from runner_pkg.logs.logger import RunLogger
 from runner_pkg.loops import TrainLoop
-from runner_pkg.progress import Position
 from runner_pkg.state import resuming
+from runner_pkg.state.position import Position
 from runner_pkg.state.saving import Saver
-from runner_pkg.state.seeking import batch_size_of
 from runner_pkg.state.store import TEMPLATES, Store, is_remote
-from runner_pkg.state.stream import Stream
-from runner_pkg.stopping import Stopper
 from runner_pkg.timeline.recorder import Timeline
 
 
@@ -103,7 +106,7 @@ class Parts:
         name = '_'.join(filter(None, [get('experiment_name') or stem, self.timestamp]))
         self.experiment_name = name
         log_file = os.path.join(self.log_dir, f'{self.timestamp}.log')
-        self.logger = services.RunLogger(name, log_file, get('log_level') or 'INFO')
+        self.logger = RunLogger(name, log_file, get('log_level') or 'INFO')
         self.default_scope = DefaultScope(name, scope_of(self.settings))
         services.make_current(self.logger, self.default_scope)
         with self._at('log_processor'):

@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 import orjson
 
-from runner_pkg.files import jsonable, read_json
+from runner_pkg.filesystem.files import jsonable, read_json
 
 NAME = 'metrics.jsonl'
 SUPERSEDED = 'metrics.superseded'

@@ -8,11 +8,12 @@ from typing import Any
 import mmengine.runner as stock
 import torch
 
-from runner_pkg import compat, steps
-from runner_pkg.batches import unwrap
+from runner_pkg import compat
+from runner_pkg.data.stream import Stream
 from runner_pkg.distributed import comm, wrappers
+from runner_pkg.distributed.wrappers import unwrap
+from runner_pkg.loops import steps
 from runner_pkg.registry import LOOPS
-from runner_pkg.state.stream import Stream
 
 
 class EvalLoop:

@@ -7,10 +7,10 @@ import torch
 from mmengine.optim import OptimWrapper, OptimWrapperDict
 from mmengine.structures import BaseDataElement
 
-from runner_pkg.batches import as_arguments, count_samples, to_device, unwrap
-from runner_pkg.distributed.wrappers import is_ddp, is_sharded
+from runner_pkg.data.batches import as_arguments, count_samples, to_device
+from runner_pkg.distributed.wrappers import is_ddp, is_sharded, unwrap
 from runner_pkg.errors import ConfigError
-from runner_pkg.metrics import is_scalar
+from runner_pkg.logs.history import is_scalar
 
 Step = Callable[[Any], Any]
 # The samples for the evaluator, what hooks see, and losses with the weight of each.

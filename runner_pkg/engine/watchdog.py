@@ -13,8 +13,8 @@ from typing import Any
 import orjson
 import torch.distributed as dist
 
+from runner_pkg.data.workers import DUMP_SIGNAL
 from runner_pkg.distributed import comm
-from runner_pkg.state.workers import DUMP_SIGNAL
 
 LEAST_S = 60.0
 FIRST_STEP_S = 600.0

@@ -4,13 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from mmengine.model import is_model_wrapper
-from torch import nn
 
-
-def unwrap(model: nn.Module) -> Any:
-    """The user's own model, without a DDP wrapper around it."""
-    return model.module if is_model_wrapper(model) else model
+from runner_pkg.distributed.wrappers import unwrap
 
 
 def to_device(data: Any, device: torch.device) -> Any:

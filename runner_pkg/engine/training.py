@@ -9,28 +9,31 @@ from typing import Any
 
 import torch
 
-from runner_pkg import compat, files, run_folder, steps
-from runner_pkg.batches import unwrap
-from runner_pkg.build import environment
-from runner_pkg.build.model import apply_memory_options, initialise
+from runner_pkg import compat
+from runner_pkg.builders.model import apply_memory_options, initialise
 from runner_pkg.compat import wrappers_of
-from runner_pkg.config.keys import seconds
 from runner_pkg.config.text import RunConfig, copy_tree
+from runner_pkg.config.values import seconds
+from runner_pkg.devices import rng
 from runner_pkg.distributed import comm, launch, wrappers
+from runner_pkg.distributed.wrappers import unwrap
+from runner_pkg.engine import environment
+from runner_pkg.engine.adapter import StageClock
+from runner_pkg.engine.stopping import Halt
+from runner_pkg.engine.watchdog import Watchdog
 from runner_pkg.errors import RunError
-from runner_pkg.loops import TrainLoop
-from runner_pkg.monitor import Monitor
+from runner_pkg.filesystem import files
+from runner_pkg.filesystem.lock import locked
+from runner_pkg.logs import run_folder
+from runner_pkg.logs.redact import redact
+from runner_pkg.loops import TrainLoop, steps
 from runner_pkg.profiling.requests import Requests
-from runner_pkg.redact import redact
-from runner_pkg.stage_clock import StageClock
-from runner_pkg.state import resuming, rng, snapshot
+from runner_pkg.state import resuming, snapshot
 from runner_pkg.state.finite import LossGuard
-from runner_pkg.state.lock import locked
 from runner_pkg.state.plain import Flattener, revive
 from runner_pkg.state.saving import SaveRequest
-from runner_pkg.stopping import Halt
+from runner_pkg.timeline.monitor import Monitor
 from runner_pkg.timeline.shadows import shadowed
-from runner_pkg.watchdog import Watchdog
 
 
 class Training:

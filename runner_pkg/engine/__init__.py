@@ -1,0 +1,1 @@
+"""What runs a training: its start, its hooks, its saves, its stops and its end."""

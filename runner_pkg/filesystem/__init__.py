@@ -1,0 +1,1 @@
+"""Writing files safely, and locking a folder."""

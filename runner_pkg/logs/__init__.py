@@ -1,0 +1,1 @@
+"""What a run writes down: its log, its scalars, its folder and its sinks."""

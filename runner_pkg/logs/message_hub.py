@@ -1,0 +1,54 @@
+"""mmengine's MessageHub, with our histories."""
+
+from typing import Any
+
+import torch
+from mmengine.logging import MessageHub
+
+from runner_pkg.logs.history import KEPT, History, is_scalar
+
+
+class RunHub(MessageHub):  # type: ignore[misc]
+    def __init__(self, name: str, kept: int = KEPT) -> None:
+        super().__init__(name)
+        self.kept = kept
+
+    def history(self, key: str, resumed: bool = True) -> History:
+        if key not in self._log_scalars:
+            self._log_scalars[key] = History(self.kept)
+            self._resumed_keys[key] = resumed
+        history: History = self._log_scalars[key]
+        return history
+
+    def keep_at_least(self, count: int) -> None:
+        self.kept = max(self.kept, count)
+        for history in self._log_scalars.values():
+            history.max_length = max(history.max_length, count)
+
+    def update_scalar(self, key: str, value: Any, count: int = 1, resumed: bool = True) -> None:
+        if not is_scalar(value):
+            raise TypeError(f"'{key}' must be a single number to be logged, not {value!r:.80}.")
+        if isinstance(value, torch.Tensor):
+            # A copy, in case the caller goes on to change the tensor in place.
+            value = value.detach().clone()
+        elif not isinstance(value, int | float):
+            value = value.item()
+        self.history(key, resumed).update(value, count)
+
+    def saved_scalars(self) -> dict[str, Any]:
+        return {
+            key: history.__getstate__()
+            for key, history in self._log_scalars.items()
+            if self._resumed_keys[key] and isinstance(history, History)
+        }
+
+    def saved_info(self) -> dict[str, Any]:
+        info = self._runtime_info
+        return {key: info[key] for key in info if self._resumed_keys.get(key) and key != 'cfg'}
+
+    def restore(self, scalars: dict[str, Any], info: dict[str, Any]) -> None:
+        for key, state in scalars.items():
+            self.history(key).__setstate__(state)
+        for key, value in info.items():
+            self._resumed_keys.setdefault(key, True)
+            self._runtime_info[key] = value

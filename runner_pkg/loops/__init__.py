@@ -1,0 +1,6 @@
+"""The training and evaluation loops, and the steps that they take. Importing registers them."""
+
+from runner_pkg.loops.evaluation import TestLoop, ValLoop
+from runner_pkg.loops.train import EpochBasedTrainLoop, IterBasedTrainLoop, TrainLoop
+
+__all__ = ['EpochBasedTrainLoop', 'IterBasedTrainLoop', 'TestLoop', 'TrainLoop', 'ValLoop']

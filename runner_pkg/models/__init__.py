@@ -1,0 +1,1 @@
+"""The model with what trains it, and running it outside a step."""
