@@ -1,12 +1,16 @@
 """What a step costs under each runner, beyond the model's own work.
 
-Every contender trains the same tiny model on the same ready batches, with its default hooks and
-logging, taking turns in one process. Steps are timed from the loader's side, between one batch
-being taken and the next, so start-up is in no figure and logging is in all of them.
+Every contender trains one linear layer from the same DataLoader, and logs its mean loss every 50
+steps. They take turns in one process. Steps are timed in the loader's collate function, so
+start-up is in no figure and logging is in all of them.
+
+Each side is set against the loop that does the same arithmetic: a plain module against a bare
+loop, and a BaseModel against its own `train_step` with mmengine's optimizer wrapper.
 """
 
 import argparse
 import contextlib
+import gc
 import logging
 import os
 import statistics
@@ -22,33 +26,35 @@ from mmengine.model import BaseModel
 from mmengine.optim import OptimWrapper
 from mmengine.runner import Runner as StockRunner
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from runner_pkg import Runner
 
 WARM_UP = 200
-BATCH = (torch.randn(8, 16), torch.randint(4, (8,)))
+BATCH_SIZE = 8
+LIGHTNING_TURNS = 3
 
 
-class Batches:
-    """A loader with no cost of its own. It notes the time and memory at the steps in `marks`."""
+class Stopwatch:
+    """A collate function that notes the time and the memory at the steps in `marks`."""
 
-    dataset = ()
+    def __init__(self, marks):
+        self.marks, self.step = dict.fromkeys(marks), 0
 
-    def __init__(self, steps, marks=None):
-        self.steps, self.marks = steps, dict.fromkeys(marks or (WARM_UP, steps - 1))
-
-    def __len__(self):
-        return self.steps
-
-    def __iter__(self):
-        marks = self.marks
-        for step in range(self.steps):
-            if step in marks:
-                marks[step] = perf_counter(), psutil.Process().memory_info().rss
-            yield BATCH
+    def __call__(self, samples):
+        if self.step in self.marks:
+            self.marks[self.step] = perf_counter(), psutil.Process().memory_info().rss
+        self.step += 1
+        return default_collate(samples)
 
     def step_s(self, first, last):
         return (self.marks[last][0] - self.marks[first][0]) / (last - first)
+
+
+def make_loader(steps, marks):
+    size = steps * BATCH_SIZE
+    data = TensorDataset(torch.randn(size, 16), torch.randint(4, (size,)))
+    return DataLoader(data, BATCH_SIZE, collate_fn=Stopwatch(marks))
 
 
 class Plain(nn.Module):
@@ -73,7 +79,7 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.01)
 
 
-def bare(loader, folder):
+def bare(loader, folder, interval):
     model = Plain()
     optimizer = sgd(model)
     for batch in loader:
@@ -82,7 +88,7 @@ def bare(loader, folder):
         optimizer.zero_grad()
 
 
-def train_step(loader, folder):
+def train_step(loader, folder, interval):
     model = Wrapped()
     wrapper = OptimWrapper(sgd(model))
     for batch in loader:
@@ -90,31 +96,23 @@ def train_step(loader, folder):
 
 
 def with_runner(runner, kind):
-    def run(loader, folder):
-        model = kind()
+    def run(loader, folder, interval):
         with patch('mmengine.runner.runner.collect_env', dict):
             built = runner(
-                model=model,
+                model=kind(),
                 work_dir=folder,
                 experiment_name=os.path.basename(folder),
                 train_dataloader=loader,
                 optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.01)),
                 train_cfg=dict(by_epoch=True, max_epochs=1),
+                default_hooks=dict(logger=dict(type='LoggerHook', interval=interval)),
             )
         built.train()
 
     return run
 
 
-def ignite(loader, folder):
-    from ignite.engine import create_supervised_trainer
-
-    model = nn.Sequential(nn.Linear(16, 4))
-    create_supervised_trainer(model, sgd(model), nn.functional.cross_entropy).run(loader)
-
-
-def ignite_engine(loader, folder):
-    """Ignite's loop alone, around a step written by hand. It logs, times and saves nothing."""
+def ignite_engine():
     from ignite.engine import Engine
 
     model = Plain()
@@ -127,10 +125,32 @@ def ignite_engine(loader, folder):
         optimizer.zero_grad()
         return loss
 
-    Engine(step).run(loader, max_epochs=1)
+    return Engine(step)
 
 
-def lightning(loader, folder):
+def ignite(loader, folder, interval):
+    """An Engine around a hand-written step, with a running loss and a log line."""
+    from ignite.engine import Events
+    from ignite.metrics import RunningAverage
+    from ignite.utils import setup_logger
+
+    engine = ignite_engine()
+    RunningAverage(output_transform=lambda loss: loss).attach(engine, 'loss')
+    logger = setup_logger('bench', stream=sys.stdout, filepath=f'{folder}/log', reset=True)
+
+    @engine.on(Events.ITERATION_COMPLETED(every=interval))
+    def log():
+        logger.info(f'Step {engine.state.iteration}  loss: {engine.state.metrics["loss"]:.4f}')
+
+    engine.run(loader, max_epochs=1)
+
+
+def ignite_alone(loader, folder, interval):
+    """The same Engine with nothing attached: it logs, times and saves nothing."""
+    ignite_engine().run(loader, max_epochs=1)
+
+
+def lightning(loader, folder, interval):
     import lightning as pl
 
     class Module(pl.LightningModule):
@@ -147,67 +167,74 @@ def lightning(loader, folder):
             return sgd(self)
 
     logging.getLogger('lightning.pytorch').setLevel(logging.ERROR)
-    pl.Trainer(max_epochs=1, accelerator='cpu', default_root_dir=folder).fit(Module(), loader)
+    pl.Trainer(
+        max_epochs=1,
+        accelerator='cpu',
+        default_root_dir=folder,
+        log_every_n_steps=interval,
+        callbacks=[pl.pytorch.callbacks.TQDMProgressBar(refresh_rate=interval)],
+    ).fit(Module(), loader)
 
 
+# Each contender, and the loop that it is set against.
 CONTENDERS = {
-    'bare loop': bare,
-    'ours, plain module': with_runner(Runner, Plain),
-    'Ignite': ignite,
-    'Ignite, own step': ignite_engine,
-    'train_step alone': train_step,
-    'ours, BaseModel': with_runner(Runner, Wrapped),
-    'mmengine': with_runner(StockRunner, Wrapped),
-    'Lightning': lightning,
+    'bare loop': (bare, 'bare loop'),
+    'ours, plain module': (with_runner(Runner, Plain), 'bare loop'),
+    'Ignite': (ignite, 'bare loop'),
+    'Ignite, no logging': (ignite_alone, 'bare loop'),
+    'Lightning': (lightning, 'bare loop'),
+    'train_step alone': (train_step, 'train_step alone'),
+    'ours, BaseModel': (with_runner(Runner, Wrapped), 'train_step alone'),
+    'mmengine': (with_runner(StockRunner, Wrapped), 'train_step alone'),
 }
 
 
-def run_quietly(run, loader):
+def run_quietly(name, loader, interval):
+    gc.collect()  # so that no contender pays for the garbage of the one before it
     with (
         tempfile.TemporaryDirectory() as folder,
         open(os.devnull, 'w') as nowhere,
         contextlib.redirect_stdout(nowhere),
         contextlib.redirect_stderr(nowhere),
     ):
-        run(loader, folder)
+        CONTENDERS[name][0](loader, folder, interval)
 
 
-def compare(steps, rounds):
-    times = {name: [] for name in CONTENDERS}
-    for number in range(rounds):
-        for name, run in CONTENDERS.items():
-            if name != 'Lightning' or number < 3:
-                loader = Batches(steps)
-                run_quietly(run, loader)
-                times[name].append(loader.step_s(WARM_UP, steps - 1) * 1e6)
-
-    def added(name, base):
-        return statistics.median(a - b for a, b in zip(times[name], times[base], strict=False))
-
-    print(f'{"":20}{"us a step":>10}{"over the bare loop":>20}')
-    for name, each in times.items():
-        print(f'{name:20}{statistics.median(each):10.1f}{added(name, "bare loop"):20.1f}')
-    ours, theirs = (added(name, 'train_step alone') for name in ('ours, BaseModel', 'mmengine'))
-    plain, other = (added(name, 'bare loop') for name in ('ours, plain module', 'Ignite'))
-    print(
-        f'BaseModel: we add {ours:.1f} us, mmengine {theirs:.1f}: '
-        f'{ours / theirs:.2f} (target: 0.25)'
-    )
-    print(
-        f'Plain module: we add {plain:.1f} us, Ignite {other:.1f}: {plain / other:.2f} (target: 1)'
-    )
-    return ours <= theirs / 4 and plain < other
+def compare(steps, turns, interval):
+    times_us = {name: [] for name in CONTENDERS}
+    for turn in range(turns):
+        for name in reversed(CONTENDERS) if turn % 2 else CONTENDERS:
+            if name != 'Lightning' or turn < LIGHTNING_TURNS:
+                loader = make_loader(steps, (WARM_UP, steps - 1))
+                run_quietly(name, loader, interval)
+                times_us[name].append(loader.collate_fn.step_s(WARM_UP, steps - 1) * 1e6)
+    added_us = {}
+    print(f'{"":20}{"us a step":>10}{"added":>8}   middle half of the turns')
+    for name, (_, base) in CONTENDERS.items():
+        differences = [a - b for a, b in zip(times_us[name], times_us[base], strict=False)]
+        low, added_us[name], high = statistics.quantiles(differences, n=4, method='inclusive')
+        median = statistics.median(times_us[name])
+        print(f'{name:20}{median:10.0f}{added_us[name]:8.0f}   {low:.0f} to {high:.0f}')
+    plain = added_us['ours, plain module'] / added_us['Ignite']
+    wrapped = added_us['ours, BaseModel'] / added_us['mmengine']
+    print(f"Plain module: {plain:.2f} of Ignite's (target: under 1)")
+    print(f"BaseModel: {wrapped:.2f} of mmengine's (target: 0.25)")
+    return plain < 1 and wrapped <= 0.25
 
 
-def endure(steps):
+def endure(steps, interval):
     """The median of 20 stretches of 500 steps from step 1,000, and of the last 20."""
     starts = (range(1000, 11_001, 500), range(steps - 10_001, steps, 500))
-    loader = Batches(steps, [*starts[0], *starts[1]])
-    run_quietly(CONTENDERS['ours, plain module'], loader)
+    loader = make_loader(steps, [*starts[0], *starts[1]])
+    run_quietly('ours, plain module', loader, interval)
+    watch = loader.collate_fn
     early, late = (
-        statistics.median(loader.step_s(at, at + 500) for at in each[:-1]) for each in starts
+        statistics.median(watch.step_s(at, at + 500) for at in each[:-1]) for each in starts
     )
-    memory = loader.marks[steps - 1][1] / loader.marks[1000][1]
+    grown_mb = (watch.marks[steps - 1][1] - watch.marks[1000][1]) / 2**20
+    # The samples are left out, or they would hide a leak.
+    held_mb = (watch.marks[1000][1] - sum(each.nbytes for each in loader.dataset.tensors)) / 2**20
+    memory = 1 + grown_mb / held_mb
     print(
         f'Step {steps:,} against step 1,000: time {late / early:.3f}, '
         f'memory {memory:.3f} (target: 1.1)'
@@ -218,9 +245,12 @@ def endure(steps):
 if __name__ == '__main__':
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('--steps', type=int, default=2000)
-    parser.add_argument('--rounds', type=int, default=15)
+    parser.add_argument('--turns', type=int, default=25)
+    parser.add_argument('--interval', type=int, default=50, help='steps between log lines')
     parser.add_argument('--million', action='store_true', help='run the long-run check instead')
     args = parser.parse_args()
     warnings.simplefilter('ignore')
     torch.set_num_threads(1)
-    sys.exit(not (endure(1_000_000) if args.million else compare(args.steps, args.rounds)))
+    if args.million:
+        sys.exit(not endure(1_000_000, args.interval))
+    sys.exit(not compare(args.steps, args.turns, args.interval))
