@@ -16,7 +16,7 @@ from statistics import median
 import orjson
 
 from runner_pkg.analysis.run import Run
-from runner_pkg.filesystem.files import write_json
+from runner_pkg.filesystem.files import read_json, write_json
 
 CONFIG = Path(__file__).parents[1] / 'configs' / 'mnist_cnn.py'
 COMMAND = [sys.executable, '-m', 'runner_pkg']
@@ -28,7 +28,7 @@ def real_timeline(folder):
     options = ['--cfg-options', 'train_cfg.max_epochs=1', 'custom_hooks=[]']
     train = [*COMMAND, 'train', CONFIG, '--work-dir', folder, *options]
     subprocess.run(train, check=True, stdout=subprocess.DEVNULL)
-    return Run.at(folder).ranks[0]
+    return read_json(Run.at(folder).folder / 'timeline/rank0.json')
 
 
 def stretched(real, rank, ranks, rng):

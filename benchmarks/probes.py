@@ -34,8 +34,9 @@ def extra_s(plain, probed):
 
 class Costs(Hook):
     def after_train(self, runner):
-        self.timeline = runner.monitor.snapshot('finished')
-        loop, layers = runner.train_loop, runner.monitor._layers
+        monitor = runner._training.monitor
+        self.timeline = monitor.snapshot('finished')
+        loop, layers = runner.train_loop, monitor.layers
         loader, probed_steps = loop.dataloader, layers.steps
 
         def load():
@@ -46,9 +47,14 @@ class Costs(Hook):
             load()
             timer.finish()
 
+        def step_probed():
+            layers.watch_next_step()
+            loop.step.run(batch)
+
         batch = load()
-        step_s = extra_s(lambda: loop.step(batch), lambda: layers.run(loop.step, batch))
-        self.seconds = probed_steps * step_s + loop.stream.costs.traced * extra_s(load, load_traced)
+        layers.stop()
+        step_s = extra_s(lambda: loop.step.run(batch), step_probed)
+        self.seconds = probed_steps * step_s + loop.stream.probe.traced * extra_s(load, load_traced)
 
 
 def measure(name):

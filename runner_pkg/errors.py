@@ -42,3 +42,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if match:
         return f" Did you mean '{match}'?"
     return f' Choose from: {", ".join(names)}.' if 0 < len(names) <= 16 else ''
+
+
+def a_few(names: list[str]) -> str:
+    more = f' and {len(names) - 3} more' if len(names) > 3 else ''
+    return ', '.join(names[:3]) + more

@@ -8,6 +8,8 @@ import mmengine.registry as root
 from mmengine.config import ConfigDict
 from mmengine.registry import DefaultScope, Registry
 
+from runner_pkg.compat.registries import child_in_scope
+
 SCOPE = 'runner_pkg'
 _ALL: list[Registry] = []
 
@@ -42,18 +44,23 @@ VISBACKENDS = _child(root.VISBACKENDS)
 LOG_PROCESSORS = _child(root.LOG_PROCESSORS)
 INFERENCERS = _child(root.INFERENCERS)
 FUNCTIONS = _child(root.FUNCTIONS)
+# mmengine has no registry of these two kinds.
+STEPS = Registry('step', scope=SCOPE, locations=['runner_pkg.loops'])
+SINKS = Registry('sink', scope=SCOPE, locations=['runner_pkg.logs.sinks'])
 
 
 def _in_scope(ours: Registry, scope: str | None) -> Registry:
     """The registry of the same kind in `scope`, or in the default scope."""
+    if ours.parent is None:
+        return ours
     if scope is None:
         current = DefaultScope.get_current_instance()
         scope = current.scope_name if current else SCOPE
     if scope == SCOPE:
         return ours.parent
-    if scope != 'mmengine' and ours.parent._search_child(scope) is None:
+    if scope != 'mmengine' and child_in_scope(ours.parent, scope) is None:
         import_module(f'{scope}.registry')
-    theirs = ours.parent._search_child(scope)
+    theirs = child_in_scope(ours.parent, scope)
     return ours.parent if theirs is None else theirs
 
 
@@ -77,7 +84,7 @@ def lookup(ours: Registry, name: Any, scope: str | None = None) -> Any:
 def known_names(ours: Registry, scope: str | None = None) -> set[str]:
     """Every bare name that `lookup` can find."""
     names: set[str] = set()
-    for registry in (ours, _in_scope(ours, scope), ours.parent):
+    for registry in (ours, _in_scope(ours, scope), _in_scope(ours, SCOPE)):
         registry.import_from_location()
         names.update(registry.module_dict)
     return names

@@ -1,114 +1,110 @@
-"""The Runner: what users and hooks call, and the life cycle of a run."""
+"""The Runner: what users and hooks call. It joins the parts, and hands the work to engine/."""
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from runner_pkg.builders import hooks, services
+from mmengine.hooks import Hook
+from mmengine.runner import BaseLoop
+from torch import nn
+
+from runner_pkg.builders.hooks import build_hook
 from runner_pkg.builders.parts import Parts
-from runner_pkg.distributed import wrappers
-from runner_pkg.distributed.wrappers import unwrap
+from runner_pkg.config.settings import Settings
+from runner_pkg.config.text import RunConfig, copy_tree
+from runner_pkg.devices import rng
+from runner_pkg.distributed.wrappers import is_sharded
+from runner_pkg.engine.checkpoints import Checkpoints
+from runner_pkg.engine.context import RunContext
+from runner_pkg.engine.dispatch import Dispatcher
+from runner_pkg.engine.start import Start
 from runner_pkg.engine.stopping import Halt
 from runner_pkg.engine.training import Training
 from runner_pkg.errors import InputError, RunError
+from runner_pkg.filesystem import lock
+from runner_pkg.logs.redact import redact
+from runner_pkg.loops.evaluation import EvalLoop
+from runner_pkg.models.modes import evaluating
 from runner_pkg.registry import RUNNERS
-from runner_pkg.state import resuming, weights
+from runner_pkg.state.parts.base import Stateful
+from runner_pkg.state.run_state import RunState
 from runner_pkg.state.saving import SaveRequest
+from runner_pkg.timeline.recorder import Timeline
 
 
-@RUNNERS.register_module()
 class Runner(Parts):
     """Trains, validates and tests one model.
 
     Keyword arguments are the config's top-level keys; `cfg` supplies those that are not given.
-    Loaders, the optimizer and the schedulers are built on first use, so testing needs no
-    training data, and `train()` builds all that it needs before the first step.
     """
 
+    def __init__(
+        self,
+        model: nn.Module | Mapping[str, Any] | None = None,
+        work_dir: str | os.PathLike[str] | None = None,
+        *,
+        cfg: Mapping[str, Any] | None = None,
+        **keys: Any,
+    ) -> None:
+        timeline = Timeline()  # first, so that start-up is on it
+        super().__init__(Settings(cfg, {'model': model, 'work_dir': work_dir, **keys}), timeline)
+        self.phase: str | None = None  # 'train', 'val' or 'test': the newest call from outside
+        self._running = self._evaluating_aside = False
+        self._training: Training | None = None
+        context = self._context = RunContext(
+            self.settings,
+            self.cfg,
+            self.seed,
+            self.folder,
+            self.logger,
+            self.message_hub,
+            timeline,
+            lambda fn_name, **kwargs: self.call_hook(fn_name, **kwargs),
+        )
+        self._dispatcher = Dispatcher(self, timeline, self.hooks)
+        state = self._state = RunState(
+            self.learner, self.hooks, self.loops.streams, self.message_hub, self.folder, self.logger
+        )
+        self._checkpoints = Checkpoints(context, state, self.loops, self._dispatcher, self.stopper)
+        self._start = Start(
+            context, self.start_request, state, self.loops, self._checkpoints, self.load_checkpoint
+        )
+        for name, part in (('loss', self.loss), ('custom_step', self.step)):
+            if isinstance(part, Stateful) and not (name == 'loss' and isinstance(part, nn.Module)):
+                self.register_state(name, part)
+        context.describe(None, str(self.device))
+        timeline.switch(timeline.idle)
+
     @classmethod
-    def from_cfg(cls, cfg: Any) -> 'Runner':
+    def from_cfg(cls, cfg: Mapping[str, Any]) -> 'Runner':
         return cls(cfg=cfg)
 
-    def register_hook(self, hook: Any, priority: str | int | None = None) -> Any:
-        built = hooks.build_hook(hook, priority)
-        self._dispatcher.register(built)
-        return built
+    # Running
 
-    def unregister_hook(self, hook: Any) -> None:
-        self.hooks.remove(hook)
-        self._dispatcher.rebuild()
-
-    def register_custom_hooks(self, hooks: list[Any]) -> None:
-        for hook in hooks:
-            self.register_hook(hook)
-
-    def halt(self, reason: str, *, save: bool = False) -> None:
-        """End training cleanly after the current step."""
-        self.stopper.request(Halt(reason, save=save))
-
-    def request_save(self, request: SaveRequest) -> None:
-        """Save in the background, once the hooks of this stage have run. Call it on every rank."""
-        self._dispatcher.deferred.append(lambda: self.saver.save(request))
-        if self._dispatcher.stage is None:
-            self._dispatcher.run_deferred()
-
-    def save_checkpoint(
-        self,
-        out_dir: str,
-        filename: str,
-        file_client_args: Any = None,
-        save_optimizer: bool = True,
-        save_param_scheduler: bool = True,
-        meta: dict[str, Any] | None = None,
-        by_epoch: bool = True,
-        backend_args: Any = None,
-    ) -> None:
-        """Save now, and return when the file is safe. `by_epoch` is not needed to place it."""
-        request = SaveRequest(
-            os.path.join(out_dir, filename),
-            latest=False,
-            optimizer=save_optimizer and self.optim_wrapper is not None,
-            schedulers=save_param_scheduler,
-            background=False,
-            meta=meta or {},
-            backend_args=backend_args or file_client_args,
-        )
-        self.saver.save(request, together=wrappers.is_sharded(self.model))
-
-    def load_checkpoint(
-        self, filename: str | os.PathLike[str], map_location: Any = 'cpu', strict: bool = False
-    ) -> dict[str, Any]:
-        """Load weights alone. The file is read on the CPU, whatever `map_location` says."""
-        source = os.fspath(filename)
-        content = weights.read_on_all_ranks(source, trust=self.store.trust)
-        self.call_hook('after_load_checkpoint', checkpoint=content)
-        weights.load_matching(
-            unwrap(self.model),
-            content['state_dict'],
-            source,
-            self.logger,
-            strict=strict,
-            whole=self.phase == 'test',
-        )
-        self._has_loaded = True
-        return content
-
-    def resume(self, filename: str | os.PathLike[str]) -> None:
-        """Go to where a checkpoint was made. `train()` goes on from there."""
-        self._resume = os.fspath(filename)
-        found = resuming.find(self.store, self._resume, self.logger.warning)
-        assert found is not None
-        resuming.restore(self, found, tell_hooks=False)
-
-    def train(self) -> Any:
+    def train(self) -> nn.Module:
         for key in ('train_dataloader', 'train_cfg', 'optim_wrapper'):
             if self.settings.get(key) is None:
-                raise self._missing(key, 'train()')
-        self.training = Training(self)
-        with self.training.holding_the_folder(), self._running('train'):
-            self.training.run()
+                raise self.settings.missing(key, 'train()')
+        # The locks outlast the clean-up, so that no second run starts while a file is written.
+        folders = self._checkpoints.catalog().folders if self.rank == 0 else []
+        with lock.holding(folders, self.logger.warning), self._run('train'):
+            self.build_for_training()
+            if self.settings.get('visualizer'):
+                self.visualizer.add_config(RunConfig(redact(copy_tree(self.cfg)), cfg_text=' '))
+            self._training = Training(
+                self._context,
+                step=self.step,
+                loops=self.loops,
+                state=self._state,
+                start=self._start,
+                checkpoints=self._checkpoints,
+                dispatcher=self._dispatcher,
+                stopper=self.stopper,
+            )
+            with self.stopper.catching_signals():
+                self._training.run()
         return self.model
 
     def val(self) -> dict[str, Any]:
@@ -118,28 +114,49 @@ class Runner(Parts):
         return self._evaluate('test')
 
     def _evaluate(self, phase: str) -> dict[str, Any]:
-        with self._running(phase), self.stopper.catching_signals():
-            loop = getattr(self, f'{phase}_loop')
-            if loop is None:
-                raise self._missing(f'{phase}_dataloader', f'{phase}()')
+        if self._running:
+            return self._evaluate_aside(phase)
+        with self._run(phase), self.stopper.catching_signals():
+            loop = self._eval_loop(phase)
             self.call_hook('before_run')
-            if not self._has_loaded:
-                found = self._resume and resuming.find(
-                    self.store, self.resume_source(), self.logger.warning
-                )
-                if found or self._load_from:
-                    self.load_checkpoint(found.path if found else self._load_from)
+            self._start.for_evaluation()
             metrics: dict[str, Any] = loop.run()
             self.call_hook('after_run')
+            self._checkpoints.wait()
         return metrics
 
+    def _evaluate_aside(self, phase: str) -> dict[str, Any]:
+        """From a hook, in the middle of a run, which then goes on as it would have without."""
+        outer, self._evaluating_aside = self._evaluating_aside, True
+        try:
+            with rng.preserved(self.device), evaluating(self.model):
+                metrics: dict[str, Any] = self._eval_loop(phase).run()
+        finally:
+            self._evaluating_aside = outer
+        return metrics
+
+    def _eval_loop(self, phase: str) -> EvalLoop | BaseLoop:
+        loop = self.val_loop if phase == 'val' else self.test_loop
+        if loop is None:
+            raise self.settings.missing(f'{phase}_dataloader', f'{phase}()')
+        return loop
+
+    def halt(self, reason: str, *, save: bool = False) -> None:
+        """End training cleanly after the current step."""
+        self.stopper.request(Halt(reason, save=save))
+
+    def keep_alive(self) -> None:
+        """Evaluation loops call this after each batch."""
+        if self._training:
+            self._training.keep_alive()
+
     @contextmanager
-    def _running(self, phase: str) -> Iterator[None]:
+    def _run(self, phase: str) -> Iterator[None]:
         """However the run ends: say where, tell the hooks, and close everything."""
-        self.phase = phase
+        self.phase, self._running = phase, True
         self.timeline.switch(self.timeline.startup)
-        services.make_current(self.logger, self.message_hub, self.default_scope)
-        self._dispatcher.rebuild()
+        self.make_services_current()
+        self._dispatcher.forget_table()
         self.logger.reopen()
         self.logger.debug('Hooks: %s', ', '.join(type(hook).__name__ for hook in self.hooks))
         try:
@@ -147,9 +164,10 @@ class Runner(Parts):
         except BaseException as error:
             failure = SystemExit(error.status) if isinstance(error, Halt) else error
             self._say_where(failure)
-            self._dispatcher.fail(failure)
-            if self.training:
-                self.training.failed(failure)
+            self._checkpoints.requests.clear()  # their stage never ended
+            self._dispatcher.fail(failure, self.logger)
+            if self._training:
+                self._training.failed()
             if failure is error:
                 raise
             raise failure from None
@@ -157,11 +175,11 @@ class Runner(Parts):
             if self.stopper.wanted and self.stopper.wanted.signal:  # it came after the last step
                 raise SystemExit(self.stopper.wanted.status)
         finally:
+            self._running, self._training = False, None
             self.stopper.reset()
-            for stream in self.streams().values():
+            for stream in self.loops.streams().values():
                 stream.close(at_once=sys.exc_info()[0] is not None)
-            self.training = self.monitor = None
-            if 'visualizer' in vars(self):
+            if 'visualizer' in vars(self):  # only if it was built
                 self.visualizer.close()
             self.logger.file.close()
             self.timeline.switch(self.timeline.idle)
@@ -177,3 +195,84 @@ class Runner(Parts):
                 error.add_note(where)
             else:
                 self.logger.error(where)
+
+    # Hooks
+
+    def register_hook(
+        self, hook: Hook | Mapping[str, Any], priority: str | int | None = None
+    ) -> Hook:
+        built = build_hook(hook, priority)
+        self._dispatcher.register(built)
+        return built
+
+    def register_custom_hooks(self, hooks: list[Hook | Mapping[str, Any]]) -> None:
+        for hook in hooks:
+            self.register_hook(hook)
+
+    def unregister_hook(self, hook: Hook) -> None:
+        self._dispatcher.unregister(hook)
+
+    def call_hook(self, fn_name: str, **kwargs: Any) -> None:
+        """Call the method `fn_name` of each hook that has it, then make the saves they ask for."""
+        self._dispatcher.call(fn_name, kwargs)
+        if self._checkpoints.requests:
+            self._checkpoints.save_requested(fn_name)
+
+    @property
+    def in_hook(self) -> bool:
+        """Whether the caller is inside a hook, or inside an evaluation that one has asked for."""
+        return self._dispatcher.stage is not None or self._evaluating_aside
+
+    # State
+
+    def register_state(self, name: str, part: Stateful) -> None:
+        """Have every checkpoint hold `part.state_dict()`, and a resume put it back."""
+        self._state.registered.add(name, part)
+
+    def request_save(self, request: SaveRequest) -> None:
+        """Save in the background, once the hooks of this stage have run. Call it on every rank."""
+        _ = self.optim_wrapper, self.param_schedulers
+        self._checkpoints.request(request)
+
+    def save_checkpoint(
+        self,
+        out_dir: str,
+        filename: str,
+        file_client_args: dict[str, Any] | None = None,
+        save_optimizer: bool = True,
+        save_param_scheduler: bool = True,
+        meta: dict[str, Any] | None = None,
+        by_epoch: bool = True,
+        backend_args: dict[str, Any] | None = None,
+    ) -> None:
+        """Save now, and return when the file is safe. `by_epoch` is not needed to place it."""
+        request = SaveRequest(
+            os.path.join(out_dir, filename),
+            latest=False,
+            optimizer=save_optimizer and self.optim_wrapper is not None,
+            schedulers=save_param_scheduler and self.param_schedulers is not None,
+            background=False,
+            meta=meta or {},
+            backend_args=backend_args or file_client_args,
+        )
+        # mmengine's users call this on rank 0 alone, which only a sharded model forbids.
+        self._checkpoints.save(request, self._dispatcher.stage, together=is_sharded(self.model))
+
+    def load_checkpoint(
+        self, filename: str | os.PathLike[str], map_location: Any = 'cpu', strict: bool = False
+    ) -> dict[str, Any]:
+        """Load weights alone. The file is read on the CPU, whatever `map_location` says."""
+        return self._start.read_weights(os.fspath(filename), strict=strict, phase=self.phase)
+
+    def resume(self, filename: str | os.PathLike[str]) -> None:
+        """Go to where a checkpoint was made. `train()` goes on from there."""
+        self.build_for_training()
+        self._start.resume_now(os.fspath(filename))
+
+    @property
+    def _resume(self) -> bool:
+        """mmengine's EMAHook reads this, to tell a resume from a load."""
+        return self._start.resumes
+
+
+RUNNERS.register_module(module=Runner)

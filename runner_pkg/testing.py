@@ -7,9 +7,9 @@ import socket
 import tempfile
 import unittest
 import uuid
+from collections.abc import MutableMapping
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from mmengine import registry
@@ -18,8 +18,12 @@ from mmengine.evaluator import BaseMetric
 from mmengine.logging import MessageHub, MMLogger
 from mmengine.model import BaseModel
 from mmengine.runner import Runner as StockRunner
+from mmengine.runner import runner as stock_module
 from mmengine.visualization import Visualizer
 
+from runner_pkg.compat.patching import replaced
+from runner_pkg.compat.registries import instances_of
+from runner_pkg.devices.device import default_device
 from runner_pkg.distributed import comm
 from runner_pkg.runner import Runner
 
@@ -72,6 +76,11 @@ class ToyMetric(BaseMetric):  # type: ignore[misc]
         return {'acc': sum(results) / len(results)}
 
 
+def _put_back(table: MutableMapping[str, Any], before: dict[str, Any]) -> None:
+    table.clear()
+    table.update(before)
+
+
 class RunnerTestCase(unittest.TestCase):
     """Set `stock = True` in a subclass, or pass it to `build_runner`, for mmengine's Runner."""
 
@@ -89,7 +98,7 @@ class RunnerTestCase(unittest.TestCase):
             if kind.module_dict.setdefault(toy.__name__, toy) is toy:
                 self.addCleanup(kind.module_dict.pop, toy.__name__, None)
         for manager in (MMLogger, MessageHub, Visualizer, registry.DefaultScope):
-            self.addCleanup(setattr, manager, '_instance_dict', manager._instance_dict.copy())
+            self.addCleanup(_put_back, instances_of(manager), instances_of(manager).copy())
         self.epoch_based_cfg = self._config(
             'DefaultSampler', by_epoch=True, max_epochs=2, val_interval=1
         )
@@ -101,10 +110,6 @@ class RunnerTestCase(unittest.TestCase):
             'by_epoch': False,
         }
 
-    def _enter(self, patcher: Any) -> None:
-        patcher.start()
-        self.addCleanup(patcher.stop)
-
     def _config(self, train_sampler: str, **train_cfg: Any) -> Any:
         cfg: dict[str, Any] = {
             'work_dir': self.temp_dir.name,
@@ -113,7 +118,7 @@ class RunnerTestCase(unittest.TestCase):
             'optim_wrapper': {'optimizer': {'type': 'SGD', 'lr': 0.1}},
             'default_hooks': {'logger': {'type': 'LoggerHook', 'interval': 1}},
             'custom_hooks': [],
-            'env_cfg': {'dist_cfg': {'backend': 'nccl' if torch.cuda.is_available() else 'gloo'}},
+            'env_cfg': {'dist_cfg': {'backend': default_device().backend}},
         }
         for phase in ('train', 'val', 'test'):
             trains = phase == 'train'
@@ -132,7 +137,7 @@ class RunnerTestCase(unittest.TestCase):
         return Config(cfg)
 
     def tearDown(self) -> None:
-        for logger in MMLogger._instance_dict.values():
+        for logger in instances_of(MMLogger).values():
             for handler in logger.handlers:
                 if isinstance(handler, logging.FileHandler):
                     handler.close()
@@ -150,7 +155,7 @@ class RunnerTestCase(unittest.TestCase):
         if not (self.stock if stock is None else stock):
             return Runner.from_cfg(cfg)
         # Its survey of the machine starts compilers, and needs distutils.
-        with patch('mmengine.runner.runner.collect_env', dict):
+        with replaced(stock_module, collect_env=dict):
             return StockRunner.from_cfg(cfg)
 
     def setup_dist_env(self) -> None:
@@ -158,8 +163,9 @@ class RunnerTestCase(unittest.TestCase):
         with socket.socket() as probe:
             probe.bind(('127.0.0.1', 0))
             port = str(probe.getsockname()[1])
-        place = {'MASTER_ADDR': '127.0.0.1', 'MASTER_PORT': port}
-        self._enter(patch.dict(os.environ, place, RANK='0', LOCAL_RANK='0', WORLD_SIZE='1'))
+        self.addCleanup(_put_back, os.environ, dict(os.environ))
+        os.environ.update(MASTER_ADDR='127.0.0.1', MASTER_PORT=port)
+        os.environ.update(RANK='0', LOCAL_RANK='0', WORLD_SIZE='1')
 
     def clear_work_dir(self) -> None:
         for path in Path(self.temp_dir.name).iterdir():

@@ -7,16 +7,16 @@ from typing import Any
 
 from runner_pkg.analysis.diagnosis import label, phases_of
 from runner_pkg.analysis.noise import STUDENT_T
-from runner_pkg.analysis.run import SERIES, Run
+from runner_pkg.analysis.run import Run
 from runner_pkg.analysis.traces.text import format_table, shorten
 from runner_pkg.config.diff import changes
 from runner_pkg.errors import InputError
+from runner_pkg.timeline.record import Sample
 
 FORMAT = 1
 # Two runs of one config differ by more than either varies within itself.
 NOISE_FLOOR = 0.02
 _MAX_STRETCHES = 8
-_STEPS, _STEP_S, _DATA_S = (SERIES.index(name) for name in ('steps', 'step_s', 'data_s'))
 _NOT_SAMPLED = ('validation', 'checkpoint', 'loader_start')
 _SHOWN_SHARE = 0.001
 
@@ -34,13 +34,13 @@ class Pace:
     @classmethod
     def of(cls, run: Run) -> 'Pace':
         first = run.ranks[0]
-        spent = {n: s for n, s in phases_of(first, 'steady').items() if s and n != 'startup'}
-        if first['steps'] < 2 or not spent:
+        spent = {n: s for n, s in phases_of(first, steady=True).items() if s and n != 'startup'}
+        if first.steps < 2 or not spent:
             raise InputError(f'{run.folder}: the run has too few steps to compare.')
-        stretches = _stretches(first['series'])
+        stretches = _stretches(first.series)
         return cls(
             run,
-            {name: seconds / (first['steps'] - 1) for name, seconds in spent.items()},
+            {name: seconds / (first.steps - 1) for name, seconds in spent.items()},
             _margin([step for step, _ in stretches]),
             _margin([data for _, data in stretches]),
             _margin([step - data for step, data in stretches]),
@@ -60,14 +60,14 @@ class Pace:
         return self.phases.get(name), None if name in _NOT_SAMPLED else margin_s
 
 
-def _stretches(series: list[list[float]]) -> list[tuple[float, float]]:
+def _stretches(series: list[Sample]) -> list[tuple[float, float]]:
     """Mean step and data wait in a few long stretches. Close samples are too alike to count."""
     count = min(_MAX_STRETCHES, len(series) - 1)
     edges = [series[n * (len(series) - 1) // count] for n in range(count + 1)] if count > 0 else []
     return [
-        ((b[_STEP_S] - a[_STEP_S]) / steps, (b[_DATA_S] - a[_DATA_S]) / steps)
+        ((b.step_s - a.step_s) / steps, (b.data_s - a.data_s) / steps)
         for a, b in zip(edges, edges[1:], strict=False)
-        if (steps := b[_STEPS] - a[_STEPS]) > 0
+        if (steps := b.steps - a.steps) > 0
     ]
 
 
@@ -142,17 +142,21 @@ class Comparison:
 
 
 def compare(a: Pace, b: Pace) -> Comparison:
-    texts = [pace.run.info.get('config') for pace in (a, b)]
+    texts = [pace.run.info and pace.run.info.config for pace in (a, b)]
     config = None
     if all(isinstance(text, str) for text in texts):
         config = [{'key': key, 'a': old, 'b': new} for key, old, new in changes(*map(str, texts))]
     names = {**a.phases, **b.phases}
     phases = [Change.between(name, a.phase(name), b.phase(name)) for name in names]
     phases.sort(key=lambda each: -max(each.a_s or 0, each.b_s or 0))
+    first_a, first_b = a.run.ranks[0], b.run.ranks[0]
+    setups = {
+        'clock': (first_a.clock, first_b.clock),
+        'device': (first_a.device, first_b.device),
+        'world size': (first_a.world_size, first_b.world_size),
+    }
     notes = [
-        f'The {what} differs: {a.run.ranks[0].get(key)} in A, {b.run.ranks[0].get(key)} in B.'
-        for key, what in (('clock', 'clock'), ('device', 'device'), ('world_size', 'world size'))
-        if a.run.ranks[0].get(key) != b.run.ranks[0].get(key)
+        f'The {what} differs: {x} in A, {y} in B.' for what, (x, y) in setups.items() if x != y
     ]
     if any(each['key'] == 'train_dataloader.batch_size' for each in config or ()):
         notes.append('The batch size differs, so a step is not the same work in both.')

@@ -3,11 +3,14 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from runner_pkg.analysis import rules, trends
+from runner_pkg.analysis import time_rules as time_rules  # registers them, as data_rules does
+from runner_pkg.analysis import trends
 from runner_pkg.analysis.data_rules import COMPUTE
 from runner_pkg.analysis.evidence import Evidence
-from runner_pkg.analysis.finding import Finding, worth_listing
+from runner_pkg.analysis.finding import Finding, counted, worth_listing
+from runner_pkg.analysis.rules import RULES, apply_rules
 from runner_pkg.analysis.run import Run
+from runner_pkg.timeline.record import RankTimeline
 
 FORMAT = 1
 LEAST_STEPS = 4
@@ -22,12 +25,25 @@ def label(phase: str) -> str:
     return phase[5:] if phase.startswith('hook:') else _LABELS.get(phase, phase.replace('_', ' '))
 
 
-def phases_of(timeline: dict[str, Any], part: str = 'train') -> dict[str, float | None]:
-    """Seconds for each line. None means not measured, or that the line never ran."""
-    seconds = dict(timeline[part])
-    if 'backward' not in timeline['totals'] and 'forward' in seconds:
+def phases_of(timeline: RankTimeline, *, steady: bool = False) -> dict[str, float | None]:
+    """Seconds for each phase. None means not measured, or that the phase never ran."""
+    seconds = dict(timeline.steady if steady else timeline.train)
+    if 'backward' not in timeline.totals and 'forward' in seconds:
         seconds['forward+backward'] = seconds.pop('forward')  # the model calls backward itself
     return {**dict.fromkeys(PHASES), **seconds}
+
+
+@dataclass(frozen=True)
+class LayerTime:
+    name: str
+    share: float
+    step_s: float
+
+
+@dataclass(frozen=True)
+class RankPhases:
+    rank: int
+    phases: dict[str, float | None]
 
 
 @dataclass(frozen=True)
@@ -43,10 +59,11 @@ class Diagnosis:
     first_step_s: float
     phases: dict[str, float | None]
     findings: list[Finding]
-    modules: list[dict[str, Any]]
+    modules: list[LayerTime]
     trends: list[trends.Trend]
-    ranks: list[dict[str, Any]]
+    ranks: list[RankPhases]
     not_measured: list[str]
+    failed_rules: list[str]
 
     def to_json(self) -> dict[str, Any]:
         return {'format': FORMAT, **asdict(self)}
@@ -63,7 +80,7 @@ class Diagnosis:
         largest = sorted(shares.items(), key=lambda item: -item[1])[:6]
         startup = self.phases['startup']
         lines = [
-            f'{self.steps:,} step{"s" * (self.steps > 1)} '
+            f'{counted(self.steps, "step")} '
             f'in {self.train_s:.1f} s ({self.clock} clock)'
             + (f', after {startup:.1f} s of start-up' if startup else '')
             + (f', and {self.profiled_steps:,} profiled steps' if self.profiled_steps else '')
@@ -86,48 +103,46 @@ class Diagnosis:
         model_s = sum(s or 0 for name, s in self.phases.items() if name.startswith(COMPUTE))
         if model_s < self.train_s / 2:
             text += ' One-off costs and small gains do not count.'
-        hot = [each for each in self.modules[:3] if each['share'] >= 0.01]
-        layers = ', '.join(f'{each["name"]} {each["share"]:.0%}' for each in hot)
+        hot = [each for each in self.modules[:3] if each.share >= 0.01]
+        layers = ', '.join(f'{each.name} {each.share:.0%}' for each in hot)
         return f'{text} The busiest layers: {layers}.' if hot else text
 
 
 def diagnose(run: Run) -> Diagnosis:
     first = run.ranks[0]
     evidence = Evidence(run.ranks)
-    unseen = list(first['unseen'])
-    blind = first['device'] != 'cpu' and first['clock'] == 'host'
+    unseen = list(first.unseen)
+    blind = first.device != 'cpu' and first.clock == 'host'
     if blind:
-        unseen.append(f'time on the {first["device"]} device, so there are no findings')
-    if first['facts']['sharded']:
+        unseen.append(f'time on the {first.device} device, so there are no findings')
+    if first.facts.sharded:
         unseen.append('communication, which FSDP spreads through forward and backward')
-    if len(run.ranks) < first['world_size']:
-        unseen.append(f'{first["world_size"] - len(run.ranks)} ranks, whose files are elsewhere')
-    findings = (
-        []
-        if blind or first['steps'] < LEAST_STEPS
-        else [f for rule in rules.ALL for f in rule(evidence)]
-    )
-    train_s = sum(first['train'].values())
+    if len(run.ranks) < first.world_size:
+        unseen.append(f'{first.world_size - len(run.ranks)} ranks, whose files are elsewhere')
+    judged = not blind and first.steps >= LEAST_STEPS
+    findings, failed_rules = apply_rules(evidence) if judged else ([], [])
+    # `report` imports none of the user's code, so it takes what their rules found in the run.
+    findings += [each for each in run.saved_findings() if each.rule and each.rule not in RULES]
+    train_s = sum(first.train.values())
     phases = phases_of(first)
-    phases['startup'] = first['totals'].get('startup')
-    layers = sorted(first['layers'].items(), key=lambda item: -item[1])[:20]
+    phases['startup'] = first.totals.get('startup')
+    layers = sorted(first.layers.items(), key=lambda item: -item[1])[:20]
     # Probed steps run a little slower, so layers share out the time that the model really took.
-    model_s = sum(first['steady'].get(name, 0.0) for name in ('forward', 'backward'))
-    scale = min(first['steps'], model_s / (sum(first['layers'].values()) or 1)) / (train_s or 1)
+    model_s = sum(first.steady.get(name, 0.0) for name in ('forward', 'backward'))
+    scale = min(first.steps, model_s / (sum(first.layers.values()) or 1)) / (train_s or 1)
     return Diagnosis(
         state=run.state,
-        clock=first['clock'],
-        steps=first['steps'],
-        profiled_steps=first['profiled_steps'],
-        profiled_s=first['profiled_s'],
+        clock=first.clock,
+        steps=first.steps,
+        profiled_steps=first.profiled_steps,
+        profiled_s=first.profiled_s,
         train_s=train_s,
-        first_step_s=train_s - sum(first['steady'].values()),
+        first_step_s=train_s - sum(first.steady.values()),
         phases=phases,
         findings=worth_listing(findings),
-        modules=[
-            {'name': name, 'share': seconds * scale, 'step_s': seconds} for name, seconds in layers
-        ],
-        trends=trends.find(first['series']),
-        ranks=[{'rank': each['rank'], 'phases': phases_of(each)} for each in run.ranks],
+        modules=[LayerTime(name, seconds * scale, seconds) for name, seconds in layers],
+        trends=trends.find(first.series),
+        ranks=[RankPhases(each.rank, phases_of(each)) for each in run.ranks],
         not_measured=unseen,
+        failed_rules=failed_rules,
     )

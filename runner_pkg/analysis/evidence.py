@@ -5,6 +5,7 @@ from statistics import median_low
 from typing import Any
 
 from runner_pkg.analysis.finding import Finding
+from runner_pkg.timeline.record import RankTimeline
 
 WAITING = 'waiting_for_ranks'
 # Work that one rank does for all, or that all must finish before any goes on.
@@ -13,7 +14,7 @@ LEAST_SAVING_S = 0.05
 
 
 def own_work(seconds: Mapping[str, float]) -> dict[str, float]:
-    """The lines of one rank that no other rank decides."""
+    """The phases of one rank that no other rank decides."""
     return {name: s for name, s in seconds.items() if name not in (WAITING, *SHARED)}
 
 
@@ -24,19 +25,20 @@ class Evidence:
     straggler rule's.
     """
 
-    def __init__(self, ranks: list[dict[str, Any]]) -> None:
+    def __init__(self, ranks: list[RankTimeline]) -> None:
         self.ranks, self.first = ranks, ranks[0]
-        self.facts: dict[str, Any] = self.first['facts']
-        self.steps: int = self.first['steps'] - 1
-        self.train_s: float = sum(self.first['train'].values())
-        self.on_cpu: bool = self.first['device'] == 'cpu'
-        self.cores: float = self.facts['cores'] / self.facts['local_ranks']
+        self.facts = self.first.facts
+        self.steps: int = self.first.steps - 1
+        self.train_s: float = sum(self.first.train.values())
+        self.on_cpu: bool = self.first.device == 'cpu'
+        self.cores: float = self.facts.cores / self.facts.local_ranks
         self.steady: dict[str, float] = {}
-        for name in dict.fromkeys(name for rank in ranks for name in rank['steady']):
-            each = [rank['steady'].get(name, 0.0) for rank in ranks]
+        for name in dict.fromkeys(name for rank in ranks for name in rank.steady):
+            each = [rank.steady.get(name, 0.0) for rank in ranks]
             self.steady[name] = max(each) if name in SHARED else median_low(each)
 
     def seconds(self, *names: str) -> float:
+        """The steady time of these phases together."""
         return sum(self.steady.get(name, 0.0) for name in names)
 
     def finding(
@@ -61,4 +63,5 @@ class Evidence:
 
 
 def about(seconds: float, doubt: float = 0.1) -> tuple[float, float, float]:
+    """A low, likely and high estimate of a saving of `seconds`."""
     return seconds * (1 - doubt), seconds, seconds * (1 + doubt / 4)

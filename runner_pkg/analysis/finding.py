@@ -18,6 +18,7 @@ class Finding:
     summary: str
     fix: str
     cfg_options: dict[str, Any] = field(default_factory=dict)
+    rule: str = ''  # the function that found it
 
     def lines(self) -> list[str]:
         low, high = self.speedup_range
@@ -36,3 +37,7 @@ def worth_listing(findings: Iterable[Finding]) -> list[Finding]:
     """The findings that gain enough to act on, largest gain first."""
     kept = [finding for finding in findings if finding.speedup >= MIN_SPEEDUP]
     return sorted(kept, key=lambda finding: -finding.speedup)
+
+
+def counted(count: int, noun: str) -> str:
+    return f'{count:,} {noun}' if count == 1 else f'{count:,} {noun}s'

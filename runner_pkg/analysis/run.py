@@ -11,20 +11,19 @@ from typing import Any
 
 import orjson
 
+from runner_pkg.analysis.finding import Finding
 from runner_pkg.errors import InputError
 from runner_pkg.filesystem.files import read_json
 from runner_pkg.filesystem.lock import is_running
-
-TIMELINE_FORMAT = 1
-# The columns of a timeline's `series`. Steps and seconds are running sums, after the first step.
-SERIES = ('iter', 'steps', 'step_s', 'data_s', 'memory_mb', 'device_memory_mb')
-_NEEDED = ('rank', 'state', 'steps', 'totals', 'train', 'steady', 'facts', 'series')
+from runner_pkg.filesystem.typed_json import from_json
+from runner_pkg.logs.run_info import RunInfo
+from runner_pkg.timeline.record import FORMAT, RankTimeline
 
 
 @dataclass(frozen=True)
 class Run:
     folder: Path
-    ranks: list[dict[str, Any]]
+    ranks: list[RankTimeline]
 
     @classmethod
     def at(cls, path: Path) -> 'Run':
@@ -35,7 +34,7 @@ class Run:
         runs = (cls(each.parent, _read_ranks(each)) for each in found)
         fallback = None
         for run in runs:
-            if run.ranks and run.ranks[0]['steps']:
+            if run.ranks and run.ranks[0].steps:
                 return run
             fallback = fallback or (run if run.ranks else None)
         if fallback is None:
@@ -43,27 +42,32 @@ class Run:
         return fallback
 
     @cached_property
-    def info(self) -> dict[str, Any]:
-        """run.json. A run of mmengine's own Runner has none."""
-        info = read_json(self.folder / 'run.json')
-        return info if isinstance(info, dict) else {}
+    def info(self) -> RunInfo | None:
+        return RunInfo.read(self.folder)
 
     @property
     def state(self) -> str:
         """finished, stopped, failed, running or killed."""
         first = self.ranks[0]
-        if first['state'] != 'running':
-            return str(first['state'])
-        if first['host'] == socket.gethostname():
-            alive = os.path.exists(f'/proc/{first["pid"]}') or not os.path.exists('/proc')
+        if first.state != 'running':
+            return first.state
+        if first.host == socket.gethostname():
+            alive = os.path.exists(f'/proc/{first.pid}') or not os.path.exists('/proc')
             held = is_running(self.folder.parent) or not self.info
             return 'running' if alive and held else 'killed'
-        recent = time.time() - first['saved_at'] < 300
+        recent = time.time() - first.saved_at < 300
         return 'running' if recent or is_running(self.folder.parent) else 'killed'
+
+    def saved_findings(self) -> list[Finding]:
+        """Those that the run ended with, if it has ended."""
+        try:
+            return from_json(list[Finding], read_json(self.folder / 'diagnosis.json')['findings'])
+        except (TypeError, ValueError, KeyError):
+            return []
 
     def records(self) -> Iterator[dict[str, Any]]:
         """The log's JSON lines, from the runs that this one continues and then its own."""
-        for name in [*self.info.get('continues', []), self.folder.name]:
+        for name in [*(self.info.continues if self.info else ()), self.folder.name]:
             try:
                 with open(self.folder.with_name(name) / 'metrics.jsonl', 'rb') as file:
                     for line in file:
@@ -75,14 +79,17 @@ class Run:
                 continue
 
 
-def _read_ranks(folder: Path) -> list[dict[str, Any]]:
+def _read_ranks(folder: Path) -> list[RankTimeline]:
     ranks = []
     for path in folder.glob('rank*.json'):
-        timeline = read_json(path)
-        version = timeline.get('format') if isinstance(timeline, dict) else None
-        if isinstance(version, int) and version > TIMELINE_FORMAT:
-            raise InputError(f'{path} has format {version}. Upgrade runner_pkg to read it.')
-        if version is None or any(key not in timeline for key in _NEEDED):
+        content = read_json(path)
+        version = content.get('format') if isinstance(content, dict) else None
+        if not isinstance(version, int):
             raise InputError(f'{path} is damaged: it is not a timeline.')
-        ranks.append(timeline)
-    return sorted(ranks, key=lambda timeline: timeline['rank'])
+        if version > FORMAT:
+            raise InputError(f'{path} has format {version}. Upgrade runner_pkg to read it.')
+        try:
+            ranks.append(from_json(RankTimeline, content))
+        except (TypeError, ValueError) as error:
+            raise InputError(f'{path} is damaged: {error}.') from None
+    return sorted(ranks, key=lambda timeline: timeline.rank)

@@ -1,7 +1,10 @@
 """Steps that grow slower and memory that keeps growing, with the step where each began."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import median
+
+from runner_pkg.timeline.record import Sample
 
 SLOWDOWN = 1.5
 GROWTH_MB = 50
@@ -17,10 +20,18 @@ class Trend:
     summary: str
 
 
-def step_times(series: list[list[float]]) -> list[tuple[float, float]]:
+def step_times(series: list[Sample]) -> list[tuple[float, float]]:
     """(step, mean seconds for a step) between each pair of samples."""
-    pairs = zip(series, series[1:], strict=False)
-    return [(b[0], (b[2] - a[2]) / (b[1] - a[1])) for a, b in pairs if b[1] > a[1]]
+    return [(b.iter, (b.step_s - a.step_s) / (b.steps - a.steps)) for a, b in _stretches(series)]
+
+
+def data_waits(series: list[Sample]) -> list[tuple[float, float]]:
+    """The same for the wait for data."""
+    return [(b.iter, (b.data_s - a.data_s) / (b.steps - a.steps)) for a, b in _stretches(series)]
+
+
+def _stretches(series: list[Sample]) -> list[tuple[Sample, Sample]]:
+    return [(a, b) for a, b in pairwise(series) if b.steps > a.steps]
 
 
 def _onset(points: list[tuple[float, float]]) -> int:
@@ -39,7 +50,7 @@ def _onset(points: list[tuple[float, float]]) -> int:
     return min(range(len(points) - 3), key=error)
 
 
-def _slowdown(series: list[list[float]]) -> list[Trend]:
+def _slowdown(series: list[Sample]) -> list[Trend]:
     points = step_times(series)
     if len(points) < _LEAST_POINTS:
         return []
@@ -56,8 +67,7 @@ def _slowdown(series: list[list[float]]) -> list[Trend]:
     return [Trend('step_time', since, before, after, summary)]
 
 
-def _growth(series: list[list[float]], column: int, kind: str) -> list[Trend]:
-    points = [(row[0], row[column]) for row in series]
+def _growth(points: list[tuple[float, float]], kind: str) -> list[Trend]:
     if len(points) < _LEAST_POINTS:
         return []
     split = _onset(points)
@@ -78,5 +88,9 @@ def _growth(series: list[list[float]], column: int, kind: str) -> list[Trend]:
     return [Trend(kind, since, marks[0], marks[-1], summary)]
 
 
-def find(series: list[list[float]]) -> list[Trend]:
-    return [*_slowdown(series), *_growth(series, 4, 'memory'), *_growth(series, 5, 'device_memory')]
+def find(series: list[Sample]) -> list[Trend]:
+    return [
+        *_slowdown(series),
+        *_growth([(each.iter, each.memory_mb) for each in series], 'memory'),
+        *_growth([(each.iter, each.device_memory_mb) for each in series], 'device_memory'),
+    ]

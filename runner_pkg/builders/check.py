@@ -15,10 +15,12 @@ from torch.utils.data import DataLoader
 from runner_pkg import registry
 from runner_pkg.builders import hooks, loops
 from runner_pkg.config.keys import KEYS, RETIRED, SECTIONS
-from runner_pkg.config.signatures import check_arguments, find_class, located, mistake
+from runner_pkg.config.signatures import arguments_of, check_arguments, find_class, located, mistake
 from runner_pkg.config.values import seconds, whole_number
 from runner_pkg.distributed.launch import LAUNCHERS
 from runner_pkg.errors import ConfigError, nearest, suggest
+from runner_pkg.hooks import SinkHook
+from runner_pkg.state.policy import writes_checkpoints
 
 _LOADER_EXTRAS = ('num_batch_per_epoch', 'disable_subprocess_warning', 'dataset')
 _PARAMWISE = (
@@ -134,7 +136,7 @@ class _Check:
         by_epoch = self._by_epoch()
         with self.at('default_hooks'):
             configured = hooks.configured(self.settings, by_epoch)
-        for path, cfg in configured:
+        for path, cfg in configured.items():
             if not isinstance(cfg, Mapping):
                 if not hasattr(cfg, 'priority'):
                     raise mistake(self.source, path, f'{cfg!r:.40} is no dict(type=...) or Hook.')
@@ -143,7 +145,9 @@ class _Check:
                 hook = find_class(registry.HOOKS, cfg)
                 check_arguments(hook, cfg, ['priority'])
                 _check_priority(cfg.get('priority', 'NORMAL'))
-            if hook.__name__ == 'CheckpointHook' and not by_epoch and cfg.get('by_epoch', True):
+            if isinstance(hook, type) and issubclass(hook, SinkHook):
+                self.typed(registry.SINKS, cfg.get('sink'), f'{path}.sink')
+            if writes_checkpoints(hook) and not by_epoch and _counts_epochs(hook, cfg):
                 self.warn(
                     path,
                     'its interval counts epochs, but the run counts iterations, so it saves only '
@@ -260,6 +264,7 @@ class _Check:
             supplied = ['data_preprocessor'] if get('data_preprocessor') else []
             self.typed(registry.MODELS, get('model'), 'model', *supplied, fallback=torch.nn)
         self.typed(registry.MODELS, get('loss'), 'loss', fallback=torch.nn)
+        self.typed(registry.STEPS, get('custom_step'), 'custom_step', 'context')
         for path, cfg in _each(get('log_processor'), 'log_processor'):
             self.typed(registry.LOG_PROCESSORS, {'type': LogProcessor, **cfg}, path)
         for path, cfg in _each(get('visualizer'), 'visualizer'):
@@ -267,6 +272,12 @@ class _Check:
         for path, cfg in _each(get('model_wrapper_cfg'), 'model_wrapper_cfg'):
             wrapper = {'type': 'MMDistributedDataParallel', **cfg}
             self.typed(registry.MODEL_WRAPPERS, wrapper, path, 'module')
+
+
+def _counts_epochs(hook: type, cfg: Mapping[str, Any]) -> bool:
+    """False too where a subclass's own constructor decides."""
+    argument = (arguments_of(hook)[0] or {}).get('by_epoch')
+    return bool(cfg.get('by_epoch', argument is not None and argument.default is True))
 
 
 def _check_compile(options: Mapping[str, Any]) -> None:

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-import torch
 from mmengine.dataset import DefaultSampler, pseudo_collate, worker_init_fn
 from mmengine.evaluator import Evaluator
-from mmengine.runner.runner import _SlicedDataset
 from mmengine.structures import BaseDataElement
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from runner_pkg.config.signatures import arguments_of, find_class
+from runner_pkg.compat.loaders import first_samples
+from runner_pkg.config.signatures import arguments_in, arguments_of, find_class
+from runner_pkg.devices.device import has_accelerator
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError
 from runner_pkg.registry import (
@@ -44,7 +44,7 @@ def build_loader(
     # These need workers. Dropping them lets `num_workers=0` alone turn workers off.
     for key in () if options.get('num_workers') else ('persistent_workers', 'prefetch_factor'):
         options.pop(key, None)
-    if not torch.accelerator.is_available():
+    if not has_accelerator():
         options.pop('pin_memory', None)
     quiet = options.pop('disable_subprocess_warning', False)
     own_init = options.get('worker_init_fn')
@@ -101,7 +101,7 @@ def _build_dataset(dataset: Any, options: dict[str, Any]) -> Any:
     if batches is None:
         return dataset
     size = options.get('batch_size') or (options.get('batch_sampler') or {}).get('batch_size', 1)
-    return _SlicedDataset(dataset, min(len(dataset), batches * size * comm.world_size()))
+    return first_samples(dataset, min(len(dataset), batches * size * comm.world_size()))
 
 
 def _add_samplers(options: dict[str, Any], dataset: Any, seed: int | None, training: bool) -> None:
@@ -133,8 +133,7 @@ def _add_samplers(options: dict[str, Any], dataset: Any, seed: int | None, train
 def _function(cfg: Any) -> Any:
     if not isinstance(cfg, Mapping):
         return cfg
-    arguments = {key: value for key, value in cfg.items() if key not in ('type', '_scope_')}
-    return partial(find_class(FUNCTIONS, cfg), **arguments)
+    return partial(find_class(FUNCTIONS, cfg), **arguments_in(cfg))
 
 
 def _loader_class(dataset: Any, options: dict[str, Any]) -> Any:

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from runner_pkg.config.signatures import find_class
+from mmengine.hooks import Hook
+
+from runner_pkg.config.signatures import find_class, located
 from runner_pkg.errors import ConfigError, nearest, suggest
 from runner_pkg.registry import HOOKS, resolved
 
@@ -18,8 +20,8 @@ DEFAULTS = {
 }
 
 
-def configured(settings: Mapping[str, Any], by_epoch: bool) -> list[tuple[str, Any]]:
-    """Each hook's config or object, with its path, in the order of registration."""
+def configured(settings: Mapping[str, Any], by_epoch: bool) -> dict[str, Any]:
+    """Each hook's config or object, by its path, in the order of registration."""
     hooks: dict[str, Any] = {name: {'type': kind} for name, kind in DEFAULTS.items()}
     hooks['checkpoint'].update(interval=1 if by_epoch else DEFAULT_SAVE_STEPS, by_epoch=by_epoch)
     given = settings.get('default_hooks') or {}
@@ -29,10 +31,10 @@ def configured(settings: Mapping[str, Any], by_epoch: bool) -> list[tuple[str, A
             _check_new_name(name, cfg, given, untyped)
         hooks[name] = {**hooks[name], **cfg} if untyped else cfg
     custom = enumerate(settings.get('custom_hooks') or ())
-    return [
-        *((f'default_hooks.{name}', cfg) for name, cfg in hooks.items() if cfg is not None),
-        *((f'custom_hooks[{index}]', cfg) for index, cfg in custom),
-    ]
+    return {
+        **{f'default_hooks.{name}': cfg for name, cfg in hooks.items() if cfg is not None},
+        **{f'custom_hooks[{index}]': cfg for index, cfg in custom},
+    }
 
 
 def _check_new_name(name: str, cfg: Any, given: Mapping[str, Any], untyped: bool) -> None:
@@ -47,7 +49,22 @@ def _check_new_name(name: str, cfg: Any, given: Mapping[str, Any], untyped: bool
         raise ConfigError(f"there is no default hook '{name}'.{hint}")
 
 
-def build_hook(hook: Any, priority: Any = None) -> Any:
+def class_of(hook: Any) -> Any:
+    """Of a hook's config, or of a hook."""
+    return find_class(HOOKS, hook) if isinstance(hook, Mapping) else type(hook)
+
+
+def build_hooks(configs: Mapping[str, Any], source: str) -> dict[str, Hook]:
+    """Hooks by their paths in the config."""
+    hooks = {}
+    for path, cfg in configs.items():
+        with located(source, path, cfg):
+            hooks[path] = build_hook(cfg)
+        hooks[path].config_path = path
+    return hooks
+
+
+def build_hook(hook: Any, priority: str | int | None = None) -> Hook:
     if isinstance(hook, Mapping):
         find_class(HOOKS, hook)
         cfg = resolved(HOOKS, hook)

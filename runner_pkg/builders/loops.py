@@ -1,13 +1,20 @@
-"""Which loop `train_cfg`, `val_cfg` or `test_cfg` means."""
+"""The loops that `train_cfg`, `val_cfg` and `test_cfg` mean, and the step that they take."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import mmengine.runner as stock
 
-from runner_pkg.config.signatures import find_class
+from runner_pkg.builders import data
+from runner_pkg.config.settings import Settings
+from runner_pkg.config.signatures import arguments_in, find_class
 from runner_pkg.errors import ConfigError, suggest
-from runner_pkg.registry import LOOPS
+from runner_pkg.loops import ModelStep, PlainStep, Step, StepContext, TrainLoop
+from runner_pkg.loops.evaluation import EvalLoop
+from runner_pkg.loops.host import LoopHost
+from runner_pkg.models.learner import Learner
+from runner_pkg.registry import LOOPS, STEPS
+from runner_pkg.timeline.recorder import Timeline
 
 _LIMITS = {True: 'max_epochs', False: 'max_iters'}
 _TRAIN_KEYS = ('by_epoch', *_LIMITS.values(), 'val_begin', 'val_interval', 'dynamic_intervals')
@@ -15,7 +22,7 @@ _TRAIN_KEYS = ('by_epoch', *_LIMITS.values(), 'val_begin', 'val_interval', 'dyna
 
 def resolve(phase: str, cfg: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The loop's class and its arguments."""
-    arguments = {key: value for key, value in cfg.items() if key not in ('type', '_scope_')}
+    arguments = arguments_in(cfg)
     if 'type' in cfg:
         if 'by_epoch' in cfg:
             raise ConfigError("give either 'type' or 'by_epoch', not both.")
@@ -47,11 +54,45 @@ def counts_epochs(train_cfg: Any) -> bool:
     return not isinstance(train_cfg, stock.IterBasedTrainLoop)
 
 
-def build_loop(runner: Any, phase: str, settings: Mapping[str, Any]) -> Any:
+def build_loop(
+    runner: LoopHost, phase: str, settings: Settings, learner: Learner
+) -> TrainLoop | EvalLoop | stock.BaseLoop | None:
+    """The loop of 'train', 'val' or 'test', with its loader and evaluator; or None."""
     cfg = settings.get(f'{phase}_cfg') or {}
+    if settings.get(f'{phase}_dataloader') is None and not hasattr(cfg, 'run'):
+        if settings.get(f'{phase}_evaluator') is not None:
+            raise settings.missing(f'{phase}_dataloader', f'{phase}_evaluator')
+        return None
+    parts = {}
+    with settings.at(f'{phase}_dataloader'):
+        parts['dataloader'] = data.build_loader(
+            settings.get(f'{phase}_dataloader'),
+            runner.seed,
+            training=phase == 'train',
+            plain=not learner.has_own_step,
+            same_seed=not (settings.get('randomness') or {}).get('diff_rank_seed'),
+        )
+    if phase != 'train':
+        with settings.at(f'{phase}_evaluator'):
+            parts['evaluator'] = data.build_evaluator(settings.get(f'{phase}_evaluator'))
     if not isinstance(cfg, Mapping):
         return cfg
-    loop, arguments = resolve(phase, cfg)
-    if phase != 'train':
-        arguments['evaluator'] = settings.get(f'{phase}_evaluator')
-    return loop(runner=runner, dataloader=settings[f'{phase}_dataloader'], **arguments)
+    with settings.at(f'{phase}_cfg'):
+        kind, arguments = resolve(phase, cfg)
+        loop = kind(runner=runner, **{**arguments, **parts})
+        if settings.get('custom_step') and phase == 'train' and not isinstance(loop, TrainLoop):
+            raise ConfigError(f'{kind.__name__} takes its own steps, and would ignore custom_step.')
+    return loop
+
+
+def build_step(settings: Settings, learner: Learner, timeline: Timeline) -> Step:
+    options = settings.get('compile')
+    options = (dict(options) if isinstance(options, Mapping) else {}) if options else None
+    context = StepContext(learner, timeline, options)
+    if not settings.get('custom_step'):
+        return ModelStep(context) if learner.has_own_step else PlainStep(context)
+    with settings.at('custom_step'):
+        kind = find_class(STEPS, settings['custom_step'])
+        if not (isinstance(kind, type) and issubclass(kind, Step)):
+            raise ConfigError('its type must be a subclass of runner_pkg.loops.PlainStep or Step.')
+        return kind(context, **arguments_in(settings['custom_step']))

@@ -6,13 +6,15 @@ from types import MethodType
 from typing import Any
 
 import torch
-from mmengine.model import BaseModule, is_model_wrapper, revert_sync_batchnorm
-from mmengine.model.efficient_conv_bn_eval import turn_on_efficient_conv_bn_eval
-from mmengine.runner.activation_checkpointing import turn_on_activation_checkpointing
+from mmengine.model import is_model_wrapper, revert_sync_batchnorm
 from torch import nn
 
-from runner_pkg.config.signatures import find_class
+from runner_pkg.config.settings import Settings
+from runner_pkg.config.signatures import find_class, located
+from runner_pkg.distributed import wrappers
 from runner_pkg.errors import ConfigError, suggest
+from runner_pkg.models.learner import Learner
+from runner_pkg.models.preparation import initialise
 from runner_pkg.registry import MODELS, resolved
 
 
@@ -47,25 +49,6 @@ def build_model(settings: Mapping[str, Any], device: torch.device, *, alone: boo
     return model
 
 
-def initialise(model: nn.Module) -> bool:
-    """Call `init_weights` on a model of mmengine's, and say whether it was one.
-
-    timm, transformers and peft have a method of that name too, which wipes pretrained weights.
-    """
-    original = getattr(model, '_orig_mod', model)  # inside torch.compile's wrapper
-    if not isinstance(original, BaseModule):
-        return False
-    original.init_weights()
-    return True
-
-
-def apply_memory_options(model: nn.Module, settings: Mapping[str, Any]) -> None:
-    if settings.get('activation_checkpointing'):
-        turn_on_activation_checkpointing(model, settings['activation_checkpointing'])
-    if settings.get('efficient_conv_bn_eval'):
-        turn_on_efficient_conv_bn_eval(model, settings['efficient_conv_bn_eval'])
-
-
 def _stay_in_eval(module: nn.Module, mode: bool = True) -> nn.Module:
     return type(module).train(module, False)
 
@@ -91,3 +74,29 @@ def freeze(model: nn.Module, patterns: Any) -> None:
                 module.eval()
     if not any(parameter.requires_grad for parameter in parameters.values()):
         raise ConfigError('it freezes every parameter, which leaves nothing to train.')
+
+
+def build_learner(settings: Settings, device: torch.device, *, distributed: bool) -> Learner:
+    """The model and the loss, with the layers that `freeze` names frozen."""
+    with settings.at('model'):
+        model = build_model(settings, device, alone=not distributed)
+    with settings.at('loss'):
+        loss = build_module(settings.get('loss'))
+        learner = Learner(model, device, loss.to(device) if hasattr(loss, 'to') else loss)
+        if loss is not None and learner.has_own_step and not settings.get('custom_step'):
+            raise ConfigError(f'{type(learner.module).__name__}.train_step makes its own loss.')
+    if settings.get('freeze'):
+        with settings.at('freeze'):
+            freeze(learner.module, settings['freeze'])
+    return learner
+
+
+def distribute(learner: Learner, settings: Settings) -> None:
+    """Put DDP or FSDP around the model, unless the user has."""
+    if learner.model is learner.module:
+        if settings.get('fsdp'):
+            initialise(learner.model)  # it cannot work on shards
+        with located(settings.source, ''):
+            learner.model = wrappers.wrap(learner.model, learner.device, settings)
+    if isinstance(learner.loss, nn.Module):
+        wrappers.broadcast_state(learner.loss)

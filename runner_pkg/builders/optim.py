@@ -1,28 +1,82 @@
 """The optimizer wrapper and the schedulers."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
-from mmengine.optim import BaseOptimWrapper, OptimWrapper, OptimWrapperDict, build_optim_wrapper
+from mmengine.logging import MessageHub
+from mmengine.optim import (
+    BaseOptimWrapper,
+    DefaultOptimWrapperConstructor,
+    OptimWrapper,
+    OptimWrapperDict,
+    build_optim_wrapper,
+)
 from torch import nn
 from torch.optim import Optimizer
 
-from runner_pkg import compat
-from runner_pkg.compat import wrappers_of
+from runner_pkg.compat.optim import Scheduler, clip_without_sync, wrappers_of
 from runner_pkg.config.text import copy_tree
-from runner_pkg.errors import ConfigError, suggest
+from runner_pkg.data.batches import length_of
+from runner_pkg.distributed.wrappers import is_sharded
+from runner_pkg.errors import ConfigError, a_few, suggest
+from runner_pkg.loops.train import TrainLoop
+from runner_pkg.models.learner import Learner
+from runner_pkg.models.loss import LOSS_GROUP, loss_parameters, loss_parameters_in
 from runner_pkg.registry import OPTIM_WRAPPERS, OPTIMIZERS, PARAM_SCHEDULERS, resolved
 
 
-def build_wrapper(cfg: Any, model: nn.Module, hub: Any) -> Any:
-    built = _wrapper(copy_tree(cfg), model)
+def build_wrapper(cfg: Any, learner: Learner, hub: MessageHub) -> OptimWrapper:
+    built = _wrapper(copy_tree(cfg), learner.model)
+    if isinstance(cfg, Mapping) and isinstance(cfg.get('optimizer'), Mapping):
+        _add_loss_groups(built, cfg, learner)
     for wrapper in wrappers_of(built):
         wrapper.message_hub = hub  # one that the user made was bound to an earlier hub
-        compat.clip_without_sync(wrapper)
+        clip_without_sync(wrapper)
     return built
 
 
-def _wrapper(cfg: Any, model: nn.Module) -> Any:
+def _add_loss_groups(wrapper: OptimWrapper, cfg: Mapping[str, Any], learner: Learner) -> None:
+    """A part of the loss that is in eval mode, such as a perceptual network, is a fixed judge."""
+    if not isinstance(learner.loss, nn.Module) or isinstance(wrapper, OptimWrapperDict):
+        return
+    training = [module for module in learner.loss.modules() if module.training]
+    wanted = {each for module in training for each in module.parameters(recurse=False)}
+    parameters = [each for each in loss_parameters(learner).values() if each in wanted]
+    groups: list[dict[str, Any]] = [{'params': parameters}] if parameters else []
+    if parameters and cfg.get('paramwise_cfg') and 'constructor' not in cfg:
+        # A group for each, under its path with `loss.` in front, as `custom_keys` expects.
+        rules = DefaultOptimWrapperConstructor(
+            {'optimizer': cfg['optimizer']}, cfg['paramwise_cfg']
+        )
+        every: list[dict[str, Any]] = []
+        rules.add_params(every, learner.loss, prefix='loss')
+        groups = [group for group in every if group['params'][0] in set(parameters)]
+    if groups and is_sharded(learner.model) and cfg.get('clip_grad'):
+        raise ConfigError(
+            "under fsdp, clip_grad cannot take in the loss's parameters. Move the loss into the "
+            'model, or leave clip_grad out.'
+        )
+    for group in groups:
+        wrapper.optimizer.add_param_group({**group, LOSS_GROUP: True})
+
+
+def say_what_the_loss_learns(learner: Learner, logger: logging.Logger) -> None:
+    parameters = loss_parameters(learner)
+    held = {each for wrapper in learner.wrappers for each in loss_parameters_in(wrapper, learner)}
+    trained = [name for name, parameter in parameters.items() if parameter in held]
+    left = [name for name in parameters if name not in trained]
+    if trained:
+        logger.info(f"The loss's parameters are trained too: {a_few(trained)}.")
+    if left:
+        logger.warning(
+            f"No optimizer holds the loss's {a_few(left)}. To train them, give them to your own "
+            "optimizer, or with the config's leave them out of eval mode. To keep them fixed, "
+            'call requires_grad_(False) on them.'
+        )
+
+
+def _wrapper(cfg: Any, model: nn.Module) -> OptimWrapper:
     if isinstance(cfg, BaseOptimWrapper):
         return cfg
     if isinstance(cfg, Optimizer):
@@ -44,7 +98,7 @@ def _wrapper(cfg: Any, model: nn.Module) -> Any:
     return build_optim_wrapper(model, {**cfg, 'optimizer': resolved(OPTIMIZERS, optimizer)})
 
 
-def scale_lr(optim_wrapper: Any, ratio: float) -> None:
+def scale_lr(optim_wrapper: OptimWrapper, ratio: float) -> None:
     for wrapper in wrappers_of(optim_wrapper):
         for group in wrapper.optimizer.param_groups:
             if 'initial_lr' in group:
@@ -54,26 +108,25 @@ def scale_lr(optim_wrapper: Any, ratio: float) -> None:
             group['lr'] *= ratio
 
 
-def build_schedulers(cfg: Any, runner: Any, epoch_length: int | None) -> Any:
+def build_schedulers(
+    cfg: Any, wrapper: OptimWrapper, loop: TrainLoop
+) -> list[Scheduler] | dict[str, list[Scheduler]]:
     """A list, or for several optimizers a list under each one's name."""
 
-    def build(group: Any, wrapper: Any) -> list[Any]:
+    def build(group: Any, wrapper: OptimWrapper) -> list[Scheduler]:
         schedulers = []
         for each in group if isinstance(group, list | tuple) else [group]:
             if isinstance(each, Mapping):
-                end = runner.max_epochs if each.get('by_epoch', True) else runner.max_iters
+                end = loop.max_epochs if each.get('by_epoch', True) else loop.max_iters
                 each = PARAM_SCHEDULERS.build(
                     resolved(PARAM_SCHEDULERS, {'end': end, **each}),
-                    default_args={'optimizer': wrapper, 'epoch_length': epoch_length},
+                    default_args={'optimizer': wrapper, 'epoch_length': length_of(loop.dataloader)},
                 )
             elif not hasattr(each, 'by_epoch'):
                 raise ConfigError(f"{type(each).__name__} is not one of mmengine's schedulers.")
             schedulers.append(each)
         return schedulers
 
-    wrapper = runner.optim_wrapper
-    if cfg is None:
-        return None
     if not isinstance(wrapper, OptimWrapperDict):
         return build(cfg, wrapper)
     named = isinstance(cfg, Mapping) and 'type' not in cfg

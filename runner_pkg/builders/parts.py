@@ -1,262 +1,254 @@
-"""The parts of a run, built from its settings: what hooks find on `runner`."""
+"""The parts of a run, built from its settings: the attributes that hooks find on `runner`."""
 
-import os
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
+from mmengine.hooks import Hook
+from mmengine.optim import OptimWrapper
 from mmengine.registry import DefaultScope
-from mmengine.runner import set_random_seed
+from mmengine.runner import BaseLoop
+from mmengine.visualization import Visualizer
+from torch import nn
 
 from runner_pkg.builders import data, hooks, loops, model, optim, services
 from runner_pkg.builders.check import check_config, scope_of
-from runner_pkg.config.keys import KEYS
+from runner_pkg.compat.optim import Scheduler
+from runner_pkg.compat.registries import make_current
 from runner_pkg.config.load import import_custom_modules
-from runner_pkg.config.signatures import located, mistake
+from runner_pkg.config.settings import Settings
 from runner_pkg.config.text import RunConfig, copy_tree
-from runner_pkg.data.batches import length_of
 from runner_pkg.data.seeking import batch_size_of
-from runner_pkg.data.stream import Stream
-from runner_pkg.distributed import comm, launch, wrappers
-from runner_pkg.distributed.wrappers import unwrap
-from runner_pkg.engine import environment
-from runner_pkg.engine.dispatch import Dispatcher
+from runner_pkg.distributed import comm, launch
+from runner_pkg.engine.start_plan import StartRequest
 from runner_pkg.engine.stopping import Stopper
-from runner_pkg.errors import InputError, nearest, suggest
-from runner_pkg.logs import run_folder
 from runner_pkg.logs.logger import RunLogger
-from runner_pkg.loops import TrainLoop
-from runner_pkg.state import resuming
-from runner_pkg.state.position import Position
-from runner_pkg.state.saving import Saver
-from runner_pkg.state.store import TEMPLATES, Store, is_remote
+from runner_pkg.loops.built import Loops
+from runner_pkg.loops.evaluation import EvalLoop
+from runner_pkg.loops.train import TrainLoop
+from runner_pkg.state.policy import catalog_of, policies_of, writes_checkpoints
 from runner_pkg.timeline.recorder import Timeline
 
+Schedulers = list[Scheduler] | dict[str, list[Scheduler]] | None
 
-class Parts:
-    def __init__(self, model: Any = None, work_dir: Any = None, *, cfg: Any = None, **keys: Any):
-        self.timeline = Timeline()
-        self.began_at = self.timeline.since
-        self.source = str(getattr(cfg, 'filename', None) or '')
-        self.settings = self._merged(cfg, {'model': model, 'work_dir': work_dir, **keys})
-        import_custom_modules(self.settings, self.source)
-        warnings = check_config(self.settings, self.source)
-        self.cfg = RunConfig(copy_tree(self.settings), filename=self.source or None, cfg_text=' ')
-        self.by_epoch = loops.counts_epochs(self.settings.get('train_cfg'))
-        self.phase: str | None = None
-        self.training: Any = None
-        self.monitor: Any = None
-        self.earlier_folders: list[str] = []
-        self._train_loop: Any = None
-        self._load_from: Any = self.settings.get('load_from')
-        self._resume = self.settings.get('resume') or False
-        self._has_loaded = False
-        self._dispatcher = Dispatcher(self, self.timeline)
-        if type(self).call_hook is Parts.call_hook:  # spares each stage a call
-            vars(self)['call_hook'] = self._dispatcher.call
 
-        warnings += self._set_up_process()
-        self._set_up_services()
-        for warning in warnings:
+class Parts(ABC):
+    """The half of the Runner that builds. Loaders, the optimizer and the schedulers are built on
+    first use, so testing needs no training data."""
+
+    def __init__(self, settings: Settings, timeline: Timeline) -> None:
+        self.settings, self.timeline = settings, timeline
+        import_custom_modules(settings, settings.source)
+        warnings = check_config(settings, settings.source)
+        self.cfg = RunConfig(copy_tree(settings), filename=settings.source or None, cfg_text=' ')
+        self.by_epoch = loops.counts_epochs(settings.get('train_cfg'))
+        self.loops = Loops(self.by_epoch)
+        self._built: set[str] = set()
+
+        self.launcher = launch.detect(settings.get('launcher') or 'none')
+        self.distributed = self.launcher != 'none'
+        self.device, notes = services.join_processes(settings, self.launcher)
+        self.rank, self.world_size = comm.rank(), comm.world_size()
+        self.stopper = Stopper(timeline)
+
+        self._set_up_logs()
+        for warning in (*warnings, *notes):
             self.logger.warning(warning)
         with self.logger.file_only():
-            self._set_up_parts()
-        run_folder.describe(self)
-        self.timeline.switch(self.timeline.idle)
+            self._set_up_model_and_hooks()
 
-    def call_hook(self, fn_name: str, **kwargs: Any) -> None:
-        self._dispatcher.call(fn_name, **kwargs)
-
-    def _merged(self, cfg: Any, keys: dict[str, Any]) -> dict[str, Any]:
-        for key in keys.keys() - KEYS.keys():
-            raise mistake('', '', f"Runner has no argument '{key}'.{suggest(key, KEYS)}")
-        settings: dict[str, Any] = copy_tree({} if cfg is None else cfg)
-        settings.update({key: value for key, value in keys.items() if value is not None})
-        if settings.get('model') is None:
-            raise mistake(self.source, '', f"'model' is missing.{_near_miss('model', settings)}")
-        return settings
-
-    def _at(self, key: str) -> AbstractContextManager[None]:
-        return located(self.source, key, self.settings.get(key))
-
-    def _set_up_process(self) -> list[str]:
-        env_cfg = self.settings.get('env_cfg') or {}
-        self.launcher = launch.detect(self.settings.get('launcher') or 'none')
-        self.distributed = self.launcher != 'none'
-        with self._at('env_cfg'):
-            environment.apply(env_cfg)
-        with located(self.source, ''):
-            self.device, note = launch.join(
-                self.launcher, self.settings.get('device'), env_cfg.get('dist_cfg') or {}
-            )
-        self.rank, self.world_size = comm.rank(), comm.world_size()
-        self.stopper = Stopper(self.timeline)
-        return [note] if note else []
-
-    def _set_up_services(self) -> None:
-        get = self.settings.get
-        stem = Path(self.source).stem
-        self.work_dir = os.path.abspath(
-            os.path.expanduser(get('work_dir') or os.path.join('work_dirs', stem or 'run'))
-        )
-        self.timestamp = run_folder.create(Path(self.work_dir))
-        self.log_dir = self._log_dir = os.path.join(self.work_dir, self.timestamp)
-        name = '_'.join(filter(None, [get('experiment_name') or stem, self.timestamp]))
-        self.experiment_name = name
-        log_file = os.path.join(self.log_dir, f'{self.timestamp}.log')
-        self.logger = RunLogger(name, log_file, get('log_level') or 'INFO')
-        self.default_scope = DefaultScope(name, scope_of(self.settings))
-        services.make_current(self.logger, self.default_scope)
-        with self._at('log_processor'):
-            self.log_processor = services.build_log_processor(get('log_processor'), self.by_epoch)
-        self.message_hub = services.build_hub(name, self.log_processor)
-        services.make_current(self.message_hub)
-
-    def _set_up_parts(self) -> None:
-        configured = hooks.configured(self.settings, self.by_epoch)
-        self._seed_generators(configured)
-        alone = not self.distributed
-        with self._at('model'):
-            self.model = model.build_model(self.settings, self.device, alone=alone)
-        with self._at('loss'):
-            self.loss = model.build_module(self.settings.get('loss'))
-            self.loss = self.loss.to(self.device) if hasattr(self.loss, 'to') else self.loss
-        self.model_name = type(unwrap(self.model)).__name__
-        if self.loss is not None and hasattr(unwrap(self.model), 'train_step'):
-            raise mistake(self.source, 'loss', f'{self.model_name}.train_step makes its own loss.')
-        # Its import of matplotlib is slow. mmengine's models may ask for the current one, though.
-        if self.settings.get('visualizer') or hasattr(unwrap(self.model), 'train_step'):
-            _ = self.visualizer
-        if self.settings.get('freeze'):
-            with self._at('freeze'):
-                model.freeze(unwrap(self.model), self.settings['freeze'])
-        if self.distributed and self.model is unwrap(self.model):
-            if self.settings.get('fsdp'):
-                model.initialise(self.model)  # it cannot work on shards
-            with located(self.source, ''):
-                self.model = wrappers.wrap(self.model, self.device, self.settings)
-        elif self.settings.get('fsdp'):
-            self.logger.warning('fsdp has no effect on one process. Start it with torchrun.')
-        for path, cfg in configured:
-            with located(self.source, path, cfg):
-                built = hooks.build_hook(cfg)
-            built.config_path = path
-            self._dispatcher.register(built)
-
-    def _seed_generators(self, configured: list[tuple[str, Any]]) -> None:
-        """A resumed run takes the checkpoint's seed, so that it builds the same data splits."""
-        self._randomness_cfg = {'seed': None, **(self.settings.get('randomness') or {})}
-        self.restarted = launch.was_restarted(Path(self.work_dir))
-        self.store = _store_for(self, [cfg for _, cfg in configured])
-        source = self.resume_source()
-        if source:
-            found = resuming.find(self.store, source, lambda message: None, peek=True)
-            if found and isinstance(found.content['meta'].get('seed'), int):
-                self._randomness_cfg['seed'] = found.content['meta']['seed']
-        with self._at('randomness'):
-            self.seed = int(set_random_seed(**self._randomness_cfg))
-        self.deterministic = bool(self._randomness_cfg.get('deterministic'))
-
-    def resume_source(self) -> bool | str:
-        """False, True for the newest checkpoint in work_dir, or a path."""
-        return resuming.source_of(self.store, self._resume, self._load_from, self.restarted)
-
-    # Parts that are built on first use
-
-    def _loop(self, phase: str) -> Any:
-        get = self.settings.get
-        if get(f'{phase}_dataloader') is None and not hasattr(get(f'{phase}_cfg'), 'run'):
-            if get(f'{phase}_evaluator') is not None:
-                raise self._missing(f'{phase}_dataloader', f'{phase}_evaluator')
-            return None
-        services.make_current(self.logger, self.message_hub, self.default_scope)
-        settings = dict(self.settings)
-        with self.logger.file_only():
-            with self._at(f'{phase}_dataloader'):
-                settings[f'{phase}_dataloader'] = data.build_loader(
-                    get(f'{phase}_dataloader'),
-                    self.seed,
-                    training=phase == 'train',
-                    plain=not hasattr(unwrap(self.model), 'train_step'),
-                    same_seed=not self._randomness_cfg.get('diff_rank_seed'),
-                )
-            if phase != 'train':
-                with self._at(f'{phase}_evaluator'):
-                    settings[f'{phase}_evaluator'] = data.build_evaluator(get(f'{phase}_evaluator'))
-            with self._at(f'{phase}_cfg'):
-                loop = loops.build_loop(self, phase, settings)
-        metainfo = getattr(getattr(loop.dataloader, 'dataset', None), 'metainfo', None)
-        if metainfo is not None:
-            self.visualizer.dataset_meta = metainfo
-        return loop
-
-    def _missing(self, key: str, needed_by: str) -> InputError:
-        hint = _near_miss(key, self.settings)
-        return mistake(self.source, '', f"{needed_by} needs '{key}', which is missing.{hint}")
+    # What loops ask of the Runner, beyond what is built here
 
     @property
-    def train_loop(self) -> Any:
-        if self._train_loop is None and self.settings.get('train_cfg') is not None:
-            self._train_loop = self._loop('train')
-        return self._train_loop
+    @abstractmethod
+    def in_hook(self) -> bool: ...
 
-    @cached_property
-    def val_loop(self) -> Any:
-        return self._loop('val')
+    @abstractmethod
+    def call_hook(self, fn_name: str, **kwargs: Any) -> None: ...
 
-    @cached_property
-    def test_loop(self) -> Any:
-        return self._loop('test')
+    @abstractmethod
+    def keep_alive(self) -> None: ...
 
-    @cached_property
-    def optim_wrapper(self) -> Any:
-        cfg, scaling = self.settings.get('optim_wrapper'), self.settings.get('auto_scale_lr') or {}
-        if cfg is None:
-            return None
-        with self._at('optim_wrapper'), self.logger.file_only():
-            wrapper = optim.build_wrapper(cfg, self.model, self.message_hub)
+    def _set_up_logs(self) -> None:
+        settings = self.settings
+        self.folder = folder = services.build_folder(settings)
+        self.work_dir, self.timestamp = str(folder.work_dir), folder.timestamp
+        self.log_dir = self._log_dir = str(folder.path)
+        self.experiment_name = name = folder.experiment_name
+        log_file = str(folder.path / f'{folder.timestamp}.log')
+        self.logger = RunLogger(name, log_file, settings.get('log_level') or 'INFO')
+        self.default_scope = DefaultScope(name, scope_of(settings))
+        make_current(self.logger, self.default_scope)
+        with settings.at('log_processor'):
+            cfg = settings.get('log_processor')
+            self.log_processor = services.build_log_processor(cfg, self.by_epoch)
+        self.message_hub = services.build_hub(name, self.log_processor)
+        make_current(self.message_hub)
+
+    def _set_up_model_and_hooks(self) -> None:
+        settings, work_dir = self.settings, self.folder.work_dir
+        configs = hooks.configured(settings, self.by_epoch)
+        # Checkpoint hooks come first: they know where the checkpoint lies that has the seed.
+        early = {k: v for k, v in configs.items() if writes_checkpoints(hooks.class_of(v))}
+        savers = hooks.build_hooks(early, settings.source)
+        trust = bool(settings.get('trust_checkpoint'))
+        catalog = catalog_of(policies_of(savers.values(), work_dir), work_dir, trust=trust)
+        self.start_request = StartRequest.of(settings, restarted=launch.was_restarted(work_dir))
+        self.seed = services.seed_generators(settings, self.start_request.saved_seed(catalog))
+        self.deterministic = bool((settings.get('randomness') or {}).get('deterministic'))
+
+        self.learner = model.build_learner(settings, self.device, distributed=self.distributed)
+        self.model_name = type(self.learner.module).__name__
+        # Its import of matplotlib is slow. mmengine's models may ask for the current one, though.
+        if settings.get('visualizer') or self.learner.has_own_step:
+            _ = self.visualizer
+        if self.distributed:
+            model.distribute(self.learner, settings)
+        elif settings.get('fsdp'):
+            self.logger.warning('fsdp has no effect on one process. Start it with torchrun.')
+        self.step = loops.build_step(settings, self.learner, self.timeline)
+        self.hooks: list[Hook] = list(
+            hooks.build_hooks({**configs, **savers}, settings.source).values()
+        )
+
+    def make_services_current(self) -> None:
+        """Models and hooks find these through `get_current_instance()`."""
+        make_current(self.logger, self.message_hub, self.default_scope)
+
+    # Parts that are built on first use. Hooks may replace them.
+
+    def _loop(self, phase: str) -> Any:
+        self.make_services_current()
+        with self.logger.file_only():
+            loop = loops.build_loop(self, phase, self.settings, self.learner)
+        dataset = getattr(getattr(loop, 'dataloader', None), 'dataset', None)
+        if getattr(dataset, 'metainfo', None) is not None:
+            self.visualizer.dataset_meta = getattr(dataset, 'metainfo', None)
+        return loop
+
+    @property
+    def train_loop(self) -> TrainLoop | BaseLoop:
+        if self.loops.train is None and self.settings.get('train_cfg') is not None:
+            self.loops.train = self._loop('train')
+        return self.loops.train
+
+    @property
+    def _train_loop(self) -> TrainLoop | BaseLoop:
+        """mmengine's hooks read this to see whether the loop is built."""
+        return self.loops.train
+
+    @_train_loop.setter
+    def _train_loop(self, loop: TrainLoop | BaseLoop) -> None:
+        self.loops.train = loop
+
+    @property
+    def val_loop(self) -> EvalLoop | BaseLoop:
+        if 'val_loop' not in self._built:
+            self.val_loop = self._loop('val')
+        return self.loops.val
+
+    @val_loop.setter
+    def val_loop(self, loop: EvalLoop | BaseLoop) -> None:
+        self.loops.val = loop
+        self._built.add('val_loop')
+
+    @property
+    def test_loop(self) -> EvalLoop | BaseLoop:
+        if 'test_loop' not in self._built:
+            self.test_loop = self._loop('test')
+        return self.loops.test
+
+    @test_loop.setter
+    def test_loop(self, loop: EvalLoop | BaseLoop) -> None:
+        self.loops.test = loop
+        self._built.add('test_loop')
+
+    @property
+    def optim_wrapper(self) -> OptimWrapper:
+        if self.learner.optim_wrapper is None and self.settings.get('optim_wrapper') is not None:
+            self._build_optim_wrapper()
+        return self.learner.optim_wrapper
+
+    @optim_wrapper.setter
+    def optim_wrapper(self, wrapper: OptimWrapper) -> None:
+        self.learner.optim_wrapper = wrapper
+
+    def _build_optim_wrapper(self) -> None:
+        settings = self.settings
+        with settings.at('optim_wrapper'), self.logger.file_only():
+            wrapper = optim.build_wrapper(settings['optim_wrapper'], self.learner, self.message_hub)
+        scaling = settings.get('auto_scale_lr') or {}
         if scaling.get('enable'):
             size = (batch_size_of(self.train_dataloader) or 1) * self.world_size
-            with self._at('auto_scale_lr'):
+            with settings.at('auto_scale_lr'):
                 optim.scale_lr(wrapper, size / scaling['base_batch_size'])
             self.logger.info(f'Scaling the learning rate by {size}/{scaling["base_batch_size"]}.')
-        return wrapper
+        self.learner.optim_wrapper = wrapper
+        optim.say_what_the_loss_learns(self.learner, self.logger)
+
+    @property
+    def param_schedulers(self) -> Schedulers:
+        if 'param_schedulers' not in self._built:
+            cfg, schedulers = self.settings.get('param_scheduler'), None
+            if cfg is not None and self.optim_wrapper is not None:
+                with self.settings.at('param_scheduler'):
+                    schedulers = optim.build_schedulers(cfg, self.optim_wrapper, self.train_loop)
+            self.param_schedulers = schedulers
+        return self.learner.param_schedulers
+
+    @param_schedulers.setter
+    def param_schedulers(self, schedulers: Schedulers) -> None:
+        self.learner.param_schedulers = schedulers
+        self._built.add('param_schedulers')
 
     @cached_property
-    def param_schedulers(self) -> Any:
-        cfg = self.settings.get('param_scheduler')
-        if cfg is None or self.optim_wrapper is None:
-            return None
-        with self._at('param_scheduler'):
-            return optim.build_schedulers(cfg, self, length_of(self.train_dataloader))
-
-    @cached_property
-    def visualizer(self) -> Any:
-        with self._at('visualizer'), self.logger.file_only():
+    def visualizer(self) -> Visualizer:
+        with self.settings.at('visualizer'), self.logger.file_only():
             cfg = self.settings.get('visualizer')
             return services.build_visualizer(cfg, self.experiment_name, self.log_dir)
 
-    @cached_property
-    def saver(self) -> Saver:
-        return Saver(self, self.settings.get('check_finite', True))
+    def build_for_training(self) -> None:
+        """In mmengine's order, which decides who draws which random numbers."""
+        _ = self.train_loop, self.optim_wrapper, self.param_schedulers, self.val_loop
 
     build_dataloader = staticmethod(data.build_dataloader)
     build_evaluator = staticmethod(data.build_evaluator)
 
-    # What hooks read
+    # Other names that hooks use
+
+    @property
+    def model(self) -> nn.Module:
+        return self.learner.model
+
+    @model.setter
+    def model(self, model: nn.Module) -> None:
+        self.learner.model = model
+
+    @property
+    def loss(self) -> Callable[..., Any] | None:
+        return self.learner.loss
+
+    @loss.setter
+    def loss(self, loss: Callable[..., Any] | None) -> None:
+        self.learner.loss = loss
 
     @property
     def iter(self) -> int:
-        return 0 if self._train_loop is None else self._train_loop.iter
+        return self.loops.iter
 
     @property
     def epoch(self) -> int:
-        return 0 if self._train_loop is None else self._train_loop.epoch
+        return self.loops.epoch
 
-    max_iters = property(lambda self: self.train_loop.max_iters if self.train_loop else 0)
-    max_epochs = property(lambda self: self.train_loop.max_epochs if self.train_loop else 0)
+    @property
+    def max_iters(self) -> int:
+        return self.train_loop.max_iters if self.train_loop else 0
+
+    @property
+    def max_epochs(self) -> int:
+        return self.train_loop.max_epochs if self.train_loop else 0
+
     val_interval = property(lambda self: self.train_loop.val_interval)
     val_begin = property(lambda self: self.train_loop.val_begin)
     train_dataloader = property(lambda self: self.train_loop.dataloader)
@@ -264,38 +256,3 @@ class Parts:
     test_dataloader = property(lambda self: self.test_loop.dataloader)
     val_evaluator = property(lambda self: self.val_loop.evaluator)
     test_evaluator = property(lambda self: self.test_loop.evaluator)
-    hooks = property(lambda self: self._dispatcher.hooks)
-
-    def streams(self) -> dict[str, Stream]:
-        built: list[Any] = [
-            self._train_loop,
-            vars(self).get('val_loop'),
-            vars(self).get('test_loop'),
-        ]
-        return {loop.stream.name: loop.stream for loop in built if hasattr(loop, 'stream')}
-
-    def position(self) -> Position:
-        stage = self._dispatcher.stage
-        if isinstance(self._train_loop, TrainLoop):
-            return self._train_loop.position(stage)
-        epoch_ends = stage == 'after_train_epoch' and self.by_epoch
-        return Position(self.epoch + epoch_ends, self.iter + (stage == 'after_train_iter'))
-
-
-def _near_miss(key: str, settings: Mapping[str, Any]) -> str:
-    found = nearest(key, settings.keys() - KEYS.keys(), cutoff=0.7)
-    return f" Is '{found}' meant to be it?" if found else ''
-
-
-def _store_for(runner: Parts, configured: list[Any]) -> Store:
-    """Where the checkpoint hooks will write. They are not built yet, since building may draw."""
-    folders, templates = [Path(runner.work_dir)], list(TEMPLATES)
-    for hook in configured:
-        given = hook if isinstance(hook, Mapping) else vars(hook)
-        kind = given.get('type', type(hook))
-        if str(getattr(kind, '__name__', kind)).endswith('CheckpointHook'):
-            out_dir = given.get('out_dir')
-            if out_dir and not is_remote(out_dir) and os.path.abspath(out_dir) != runner.work_dir:
-                folders.append(Path(out_dir, Path(runner.work_dir).name).absolute())
-            templates += [each for each in [given.get('filename_tmpl')] if each and '{' in each]
-    return Store(folders, templates, bool(runner.settings.get('trust_checkpoint')))

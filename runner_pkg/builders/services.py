@@ -1,40 +1,64 @@
-"""The logger, the message hub, the log processor and the visualizer."""
+"""The process, the run folder, the message hub, the log processor and the visualizer."""
 
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from mmengine.logging import MessageHub, MMLogger
-from mmengine.registry import DefaultScope
-from mmengine.runner import LogProcessor
+import torch
+from mmengine.runner import LogProcessor, set_random_seed
 from mmengine.visualization import Visualizer
 
-from runner_pkg import compat
+from runner_pkg.compat.registries import instances_of
+from runner_pkg.config.settings import Settings
+from runner_pkg.config.signatures import located
+from runner_pkg.distributed import launch
+from runner_pkg.engine import environment
 from runner_pkg.logs.message_hub import RunHub
+from runner_pkg.logs.run_folder import RunFolder
 from runner_pkg.registry import LOG_PROCESSORS, VISUALIZERS, resolved
 
 
-def make_current(*services: Any) -> None:
-    """Models and hooks find these through `get_current_instance()`."""
-    for service in services:
-        kinds = (MMLogger, MessageHub, DefaultScope)
-        compat.make_current(service, next(kind for kind in kinds if isinstance(service, kind)))
+def join_processes(settings: Settings, launcher: str) -> tuple[torch.device, list[str]]:
+    """Apply `env_cfg` and meet the other ranks. Returns this rank's device, and any warning."""
+    env_cfg = settings.get('env_cfg') or {}
+    with settings.at('env_cfg'):
+        environment.apply(env_cfg)
+    with located(settings.source, ''):
+        device, note = launch.join(launcher, settings.get('device'), env_cfg.get('dist_cfg') or {})
+    return device, [note] if note else []
 
 
-def build_hub(name: str, log_processor: Any) -> RunHub:
+def build_folder(settings: Settings) -> RunFolder:
+    stem = Path(settings.source).stem
+    work_dir = settings.get('work_dir') or os.path.join('work_dirs', stem or 'run')
+    name = settings.get('experiment_name') or stem
+    return RunFolder.create(Path(os.path.abspath(os.path.expanduser(work_dir))), name)
+
+
+def seed_generators(settings: Settings, saved_seed: int | None) -> int:
+    randomness = {'seed': None, **(settings.get('randomness') or {})}
+    if saved_seed is not None:
+        randomness['seed'] = saved_seed
+    with settings.at('randomness'):
+        return int(set_random_seed(**randomness))
+
+
+def build_hub(name: str, log_processor: LogProcessor) -> RunHub:
     hub = RunHub(name)
     windows = [each.get('window_size') for each in log_processor.custom_cfg]
     hub.kept = max(hub.kept, log_processor.window_size, *(w for w in windows if isinstance(w, int)))
     return hub
 
 
-def build_log_processor(cfg: Any, by_epoch: bool) -> Any:
+def build_log_processor(cfg: Any, by_epoch: bool) -> LogProcessor:
     if cfg is not None and not isinstance(cfg, Mapping):
         return cfg
     cfg = {'type': LogProcessor, 'by_epoch': by_epoch, **(cfg or {})}
     return LOG_PROCESSORS.build(resolved(LOG_PROCESSORS, cfg))
 
 
-def build_visualizer(cfg: Any, name: str, log_dir: str) -> Any:
+def build_visualizer(cfg: Any, name: str, log_dir: str) -> Visualizer:
     if cfg is not None and not isinstance(cfg, Mapping):
         return cfg
     cfg = resolved(
@@ -45,5 +69,5 @@ def build_visualizer(cfg: Any, name: str, log_dir: str) -> Any:
     name = cfg.setdefault('name', name)
     # Under a name that an earlier run has used, mmengine would hand back that run's visualizer.
     for owner in (kind, Visualizer):
-        getattr(owner, '_instance_dict', {}).pop(name, None)
+        instances_of(owner).pop(name, None)
     return VISUALIZERS.build({'save_dir': log_dir, **cfg})

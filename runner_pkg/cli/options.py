@@ -3,6 +3,8 @@
 import argparse
 from typing import Any
 
+from runner_pkg.config.values import type_name
+
 
 def add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('config', help='a Python, JSON or YAML config')
@@ -47,21 +49,15 @@ def configured(args: argparse.Namespace) -> Any:
 def add_hook(cfg: Any, **hook: Any) -> None:
     hooks = cfg.get('custom_hooks') or []
     if isinstance(hooks, list | tuple):  # anything else is left for the config check to name
-        name = hook['type'].rpartition('.')[2]
-        others = [
-            h for h in hooks if not (isinstance(h, dict) and str(h.get('type')).endswith(name))
-        ]
+        others = [each for each in hooks if type_name(each) != type_name(hook)]
         cfg.custom_hooks = [*others, hook]
 
 
 def build_runner(cfg: Any) -> Any:
     """Our Runner, or the subclass of it that `runner_type` names."""
-    from runner_pkg.config.signatures import find_class, located
-    from runner_pkg.registry import RUNNERS
+    from runner_pkg.builders.runner_type import runner_class
 
-    with located(cfg.filename, 'runner_type'):
-        kind = find_class(RUNNERS, {'type': cfg.get('runner_type') or 'Runner'})
-    return kind.from_cfg(cfg)
+    return runner_class(cfg).from_cfg(cfg)
 
 
 def positive(text: str) -> int:

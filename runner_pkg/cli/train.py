@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from runner_pkg.cli import options
+from runner_pkg.config.values import type_name
 from runner_pkg.errors import ConfigError
 
 
@@ -33,8 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def use_amp(cfg: Any) -> None:
     wrapper = cfg.get('optim_wrapper')
-    kind = wrapper.get('type', 'OptimWrapper') if isinstance(wrapper, dict) else None
-    name = str(getattr(kind, '__name__', kind)).rpartition('.')[2]
+    name = type_name({'type': 'OptimWrapper', **wrapper}) if isinstance(wrapper, dict) else None
     if name not in ('OptimWrapper', 'AmpOptimWrapper'):
         raise ConfigError(
             f'{cfg.filename}: --amp needs optim_wrapper to be an OptimWrapper, not {name}.'

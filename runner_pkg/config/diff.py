@@ -45,4 +45,4 @@ def changes(old_text: str, new_text: str) -> list[tuple[str, str | None, str | N
 def describe_changes(old_text: str, new_text: str, most: int = 12) -> list[str]:
     found = changes(old_text, new_text) if old_text else []
     lines = [f'{path}: {old or "unset":.80} -> {new or "unset":.80}' for path, old, new in found]
-    return lines[:most] + [f'and {len(lines) - most} more'] * (len(lines) > most)
+    return lines if len(lines) <= most else [*lines[:most], f'and {len(lines) - most} more']

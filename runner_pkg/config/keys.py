@@ -11,7 +11,7 @@ KEYS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(('val_evaluator', 'test_evaluator', 'visualizer', 'log_processor'), _ANY),
     **dict.fromkeys(('device', 'runner_type', 'log_level'), _ANY),
     **dict.fromkeys(('default_hooks', 'env_cfg', 'randomness', 'auto_scale_lr'), _DICT),
-    **dict.fromkeys(('custom_imports', 'model_wrapper_cfg'), _DICT),
+    **dict.fromkeys(('custom_imports', 'custom_step', 'model_wrapper_cfg'), _DICT),
     **dict.fromkeys(('find_unused_parameters', 'check_finite', 'trust_checkpoint'), _FLAG),
     **dict.fromkeys(('channels_last', 'probes'), _FLAG),
     **dict.fromkeys(('work_dir', 'load_from'), _PATH),

@@ -18,7 +18,7 @@ from typing import Any
 import yaml
 from mmengine.config import Config
 
-from runner_pkg import compat
+from runner_pkg.compat.configs import config_reading
 from runner_pkg.config.overrides import Overrides
 from runner_pkg.config.text import RunConfig, copy_tree
 from runner_pkg.errors import ConfigError, nearest
@@ -137,7 +137,7 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     reader = _Files(changes)
     try:
         lazy = name.endswith('.py') and _is_lazy(_decode(name))
-        with compat.config_reading(reader.open, reader.load):
+        with config_reading(reader.open, reader.load):
             loaded = Config.fromfile(name, import_custom_modules=False, lazy_import=lazy)
         settings = copy_tree(loaded)
     except ConfigError:

@@ -11,7 +11,7 @@ from mmengine.registry import Registry
 
 from runner_pkg import registry
 from runner_pkg.config.overrides import walk
-from runner_pkg.errors import ConfigError, InputError, suggest
+from runner_pkg.errors import ConfigError, InputError, nearest, suggest
 from runner_pkg.logs.redact import redact_text
 
 
@@ -34,6 +34,11 @@ def arguments_of(target: Any) -> tuple[dict[str, inspect.Parameter] | None, list
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return None, required
     return named, required
+
+
+def arguments_in(cfg: Mapping[str, Any]) -> dict[str, Any]:
+    """What a `dict(type=...)` passes to the class that it names."""
+    return {key: value for key, value in cfg.items() if key not in ('type', '_scope_')}
 
 
 def check_arguments(target: Any, given: Mapping[str, Any], supplied: Collection[str] = ()) -> None:
@@ -61,9 +66,8 @@ def _is_flag(parameter: inspect.Parameter) -> bool:
 def find_class(kind: Registry, cfg: Any, fallback: Any = None) -> Any:
     """The class that a config dict names; `fallback` is a module to look in last."""
     if 'type' not in cfg:
-        typo = ''.join(
-            f" Is '{key}' meant to be it?" for key in cfg if suggest(key, ['type'])[1] == 'D'
-        )
+        near = nearest('type', cfg)
+        typo = f" Is '{near}' meant to be it?" if near else ''
         raise ConfigError(f"'type' is missing.{typo}")
     name, scope = cfg['type'], cfg.get('_scope_')
     try:

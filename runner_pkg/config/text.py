@@ -9,6 +9,7 @@ from typing import Any
 
 from mmengine.config import Config
 
+from runner_pkg.compat.configs import content_of
 from runner_pkg.logs.redact import redact
 
 _WIDTH = 99
@@ -18,7 +19,7 @@ _PLAIN = (type(None), bool, int, str, bytes, range, slice)
 def copy_tree(value: Any) -> Any:
     """New dicts and lists around the same leaves. A deep copy would clone a live model."""
     if isinstance(value, Config):
-        value = value._cfg_dict
+        value = content_of(value)
     if isinstance(value, dict):
         return {key: copy_tree(item) for key, item in value.items()}
     return type(value)(map(copy_tree, value)) if type(value) in (list, tuple) else value
@@ -90,7 +91,7 @@ def _holds_data(items: Any) -> bool:
 def _wrapped(
     opening: str, closing: str, items: list[str], indent: int, used: int, comma: bool = False
 ) -> str:
-    line = f'{opening}{", ".join(items)}{"," * comma}{closing}'
+    line = f'{opening}{", ".join(items)}{"," if comma else ""}{closing}'
     if '\n' not in line and indent + used + len(line) <= _WIDTH:
         return line
     inner = ''.join(f'{" " * (indent + 4)}{item},\n' for item in items)
@@ -104,7 +105,7 @@ def to_python(settings: Mapping[str, Any]) -> str:
         target = key if _is_name(key) else f'globals()[{key!r}]'
         lines.append(f'{target} = {writer.value(value, 0, len(target) + 3)}\n')
     imports = [f'import {name} as {alias}\n' for name, alias in sorted(writer.imports.items())]
-    return ''.join([*imports, '\n' * bool(imports), *lines])
+    return ''.join([*imports, '\n', *lines] if imports else lines)
 
 
 class RunConfig(Config):  # type: ignore[misc]

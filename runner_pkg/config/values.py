@@ -1,6 +1,7 @@
 """Reading single values of a config, with errors that name the argument."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from runner_pkg.errors import ConfigError
@@ -32,3 +33,9 @@ def seconds(name: str, value: Any) -> float:
             f"{name}: {value!r} is no duration. Write it as '3h50m', '90s' or seconds."
         )
     return total
+
+
+def type_name(part: object) -> str:
+    """The bare class name of a `dict(type=...)` or of an object; '' for a dict with no type."""
+    kind = part.get('type', '') if isinstance(part, Mapping) else type(part)
+    return str(getattr(kind, '__name__', kind)).rpartition('.')[2]

@@ -5,13 +5,16 @@ from typing import Any
 
 import torch
 
-from runner_pkg.distributed.wrappers import unwrap
+from runner_pkg.devices.device import Device
+
+# The names under which a batch may hold its targets, in the order they are tried.
+TARGET_KEYS = ('labels', 'label', 'target', 'targets', 'y')
 
 
 def to_device(data: Any, device: torch.device) -> Any:
     """`data` with every tensor in it on `device`."""
     if isinstance(data, torch.Tensor):
-        return data.to(device, non_blocking=device.type == 'cuda')
+        return data.to(device, non_blocking=Device(device).is_gpu)
     if hasattr(data, 'to'):
         return data.to(device)
     if isinstance(data, Mapping):
@@ -53,15 +56,3 @@ def count_samples(batch: Any) -> int | None:
         if count:
             return count
     return None
-
-
-def forward_arguments(runner: Any, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments for one bare forward pass of `unwrap(runner.model)` on a training batch."""
-    model = unwrap(runner.model)
-    if hasattr(model, 'data_preprocessor'):
-        args, kwargs = as_arguments(model.data_preprocessor(batch, False))
-        return args, {**kwargs, 'mode': 'tensor'}
-    weight = next(model.parameters(), None)
-    if weight is not None:
-        batch = to_device(batch, weight.device)
-    return as_arguments(batch if getattr(runner, 'loss', None) is None else batch[0])

@@ -1,50 +1,92 @@
 """A loader's batches, with a place in them that can be saved and found again."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import chain, islice
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from runner_pkg.compat import loaders
+from runner_pkg.compat.patching import replaced
 from runner_pkg.data import workers
 from runner_pkg.data.seeking import batch_size_of, sampler_of, seek
 from runner_pkg.devices import rng
 from runner_pkg.distributed import comm
-from runner_pkg.timeline.data_probe import BatchTimer, DataCosts
-from runner_pkg.timeline.recorder import Line, Timeline
+from runner_pkg.timeline.data_probe import BatchTimer, LoaderProbe
+from runner_pkg.timeline.recorder import Phase, Timeline
 
 _END = object()
+
+
+class StreamState(TypedDict):
+    """A stream in a checkpoint. `samples` are those of all ranks, in the unfinished pass."""
+
+    seed: int
+    sampler_seed: int | None
+    passes: int
+    batch: int
+    samples: int
+    samples_per_step: int
+    dataset_size: int | None
+    in_workers: bool
+    seed_drawn: bool
+    opening: 'Opening | None'
+    generators: dict[str, Any]
+    kept: Any  # the state of a loader or dataset that keeps its own place
+
+
+class Opening(TypedDict):
+    """The generators as they were when a pass began, from which a sampler draws its order."""
+
+    rng: dict[str, Any]
+    generators: dict[str, Any]
+    seed_drawn: bool
 
 
 class _Indices:
     """Stands in for a loader's sampler while an iterator is made. It notes what it hands out."""
 
     def __init__(self, stream: 'Stream') -> None:
-        self.source: Any = None
-        self.resumed: Iterator[Any] | None = None
-        self.first_batch = 0
         self.recent: deque[tuple[int, Any]] = deque(maxlen=512)
         self._stream = stream
+        self._sampler: Any = None
+        self._first_batch = self._skipped_samples = self._batch_size = 0
+        self._batches: Iterable[Any] | None = None
+
+    def begin_pass(self, sampler: Any, first_batch: int, skipped_samples: int) -> None:
+        self._sampler, self._first_batch = sampler, first_batch
+        self._skipped_samples, self._batches = skipped_samples, None
+        self._batch_size = batch_size_of(self._stream.loader) or 1
+        self.recent.clear()
+
+    def find_place(self) -> Iterable[Any]:
+        """The rest of the pass. It must be found after the loader has drawn its own seed."""
+        if self._batches is None:
+            self._batches = self._sampler
+            if self._skipped_samples:
+                skipped, size = self._skipped_samples, self._batch_size
+                self._batches = seek(self._sampler, skipped, size, comm.world_size())
+        assert self._batches is not None
+        return self._batches
 
     def __len__(self) -> int:
-        return len(self.source)
+        return len(self._sampler)
 
     def __iter__(self) -> Iterator[Any]:
         # Loaders call this twice and use the second, so nothing may happen before a `next`.
-        stream, note = self._stream, self.recent.append
-        batches, self.resumed = self.resumed or self.source, None
-        remote = stream.loader.num_workers > 0
-        for number, indices in enumerate(batches, self.first_batch):
-            note((number, indices))
-            if remote:
+        stream, probe, worker_count = self._stream, self._stream.probe, self._stream.workers
+        for number, indices in enumerate(self.find_place(), self._first_batch):
+            self.recent.append((number, indices))
+            if worker_count:
                 seed = (stream.seed, stream.name, comm.rank(), stream.passes, number)
                 # A worker's first batch pays for cold caches, which would mislead a trace.
-                traced = stream.probe and number >= self.first_batch + stream.loader.num_workers
-                stream.probe = stream.probe and not traced
-                indices = workers.Ticket(indices, seed, stream.timed, traced)
+                traced = probe.trace_wanted and number >= self._first_batch + worker_count
+                if traced:
+                    probe.trace_wanted = False
+                indices = workers.Ticket(indices, seed, probe.timing_wanted, traced)
             yield indices
 
 
@@ -53,22 +95,21 @@ class Stream:
 
     def __init__(self, loader: Any, name: str, seed: int, timeline: Timeline) -> None:
         self.loader, self.name, self.seed = loader, name, seed
-        self.passes = self.batch = self.opened = 0
+        self.passes = self.batch = 0
         self.limit: int | None = None  # ends each pass early, for rehearsals
-        self.costs = DataCosts()
-        self.first_steps_s = 0.0  # of each pass with workers, but the first
-        self.timed = self.probe = False
+        self.probe = LoaderProbe()
         self.stacks_path: str | None = None
-        # Whether the next `iter(loader)` would draw no worker seed in a run that never stopped.
+        # `iter(loader)` draws a seed for its workers from torch's generator, but persistent ones
+        # take one only once. While this is True, a restarted loader must not draw a second.
         self.seed_drawn = False
         self._timeline = timeline
         self._indices = _Indices(self)
         self._iterator: Any = None
         self._start: workers.WorkerStart | None = None
-        self._opening: dict[str, Any] = {}
-        self._resume: dict[str, Any] | None = None
+        self._opening: Opening | None = None
+        self._resume: StreamState | None = None
         self._offset_samples = 0
-        workers.inboxes[id(self.costs)] = self.costs
+        workers.inboxes[id(self.probe)] = self.probe
 
     @property
     def workers(self) -> int:
@@ -92,44 +133,41 @@ class Stream:
             if hasattr(part, 'set_epoch'):
                 part.set_epoch(epoch)
 
-    def batches(self, starting: Line, waiting: Line) -> Iterator[Any]:
-        """The rest of the current pass."""
-        timeline = self._timeline
-        switch = timeline.switch
-        outer = switch(starting)
+    def batches(self, starting: Phase, waiting: Phase) -> Iterator[Any]:
+        """The rest of the current pass. The time that it takes goes to those two phases."""
+        timeline, probe, has_workers = self._timeline, self.probe, self.workers > 0
+        outer = timeline.switch(starting)
         iterator = self._open()
         if self.limit is not None:
             iterator = islice(iterator, max(0, self.limit - self.batch))
-        if self.workers:  # the first batch waits for the workers to start
-            first = list(islice(iterator, 1))
-            iterator = chain(first, self._noting_the_step(timeline.compute_s()), iterator)
+        if has_workers:  # the first batch waits for the workers to start
+            iterator = chain(list(islice(iterator, 1)), iterator)
+        restarted, compute_before_s = has_workers and probe.passes > 1, timeline.compute_s()
         while True:
-            switch(waiting)
-            batch = (
-                self._timed(iterator) if self.probe and not self.workers else next(iterator, _END)
-            )
+            timeline.switch(waiting)
+            if probe.trace_wanted and not has_workers:
+                batch = self._probed(iterator)
+            else:
+                batch = next(iterator, _END)
             if batch is _END:
                 break
             self.batch += 1
-            switch(outer)
+            timeline.switch(outer)
             yield batch
-        if self.workers:  # that last wait was for the workers to stop
+            if restarted:
+                probe.first_steps_s += timeline.compute_s() - compute_before_s
+                restarted = False
+        if has_workers:  # that last wait was for the workers to stop
             timeline.current = starting
         if not getattr(self.loader, 'persistent_workers', False):
             self.close()
         self.batch = self._offset_samples = 0
-        switch(outer)
+        timeline.switch(outer)
 
-    def _noting_the_step(self, before_s: float) -> Iterator[Any]:
-        """Yields nothing. After a fork, a step must copy each page of memory that it writes."""
-        if self.opened > 1:
-            self.first_steps_s += self._timeline.compute_s() - before_s
-        yield from ()
-
-    def _timed(self, iterator: Iterator[Any]) -> Any:
+    def _probed(self, iterator: Iterator[Any]) -> Any:
         """Time one batch as it is, and then trace the next."""
-        trace = self.costs.batches > self.costs.traced
-        self.probe = not trace
+        trace = self.probe.batches > self.probe.traced
+        self.probe.trace_wanted = not trace
         collate = workers.code_of(getattr(self.loader, 'collate_fn', None))
         timer = BatchTimer(trace=trace, collate=collate)
         try:
@@ -137,12 +175,12 @@ class Stream:
         finally:
             cost = timer.finish()
         if batch is not _END:
-            self.costs.add(cost)
+            self.probe.add(cost)
         return batch
 
     def _open(self) -> Iterator[Any]:
         saved, self._resume = self._resume, None
-        self.opened += 1
+        self.probe.begin_pass(self.workers)
         if saved is None:
             self.batch = self._offset_samples = 0
             self._opening = {
@@ -160,7 +198,7 @@ class Stream:
                 rng.restore_owned(self._order_owners(), self._opening['generators'])
             return self._iterate(saved)
 
-    def _iterate(self, saved: dict[str, Any] | None) -> Iterator[Any]:
+    def _iterate(self, saved: StreamState | None) -> Iterator[Any]:
         loader, indices = self.loader, self._indices
         if hasattr(loader, 'state_dict') or not isinstance(loader, DataLoader):
             with self._workers_prepared(timed=False):
@@ -169,32 +207,17 @@ class Stream:
                 deque(islice(self._iterator, saved['batch']), maxlen=0)
         else:
             slot = 'sampler' if loader.batch_sampler is None else 'batch_sampler'
-            indices.source, indices.first_batch = getattr(loader, slot), self.batch
-            indices.resumed = None
-            indices.recent.clear()
-            seeks = saved is not None and self._iterable() is None
-            if saved and seeks:
-                indices.resumed = self._lazy_seek(saved['samples'], batch_size_of(loader) or 1)
-            if loader._iterator is not None:
-                loader._iterator._index_sampler = indices
-            with _swapped(loader, **{slot: indices}), self._workers_prepared(timed=True):
+            skipped = saved['samples'] if saved and self._iterable() is None else 0
+            indices.begin_pass(getattr(loader, slot), self.batch, skipped)
+            loaders.redirect_persistent_workers(loader, indices)
+            with replaced(loader, **{slot: indices}), self._workers_prepared(timed=True):
                 self._iterator = iter(loader)
-            if seeks and not self.workers and indices.resumed:
-                next(indices.resumed)
+            # Without workers nothing has asked for indices yet, and by the first batch the
+            # generators of the replayed opening would be gone.
+            indices.find_place()
         self.seed_drawn = bool(getattr(loader, 'persistent_workers', False))
         iterator: Iterator[Any] = self._iterator
         return iterator
-
-    def _lazy_seek(self, samples: int, size: int) -> Iterator[Any]:
-        """Seeks after the loader has drawn its own seed, which is when a sampler draws too.
-
-        With workers that is inside `iter(loader)`. Without, `_iterate` takes one empty item to
-        make it happen before the generators are put back.
-        """
-        rest = seek(self._indices.source, samples, size, comm.world_size())
-        if not self.workers:
-            yield None
-        yield from rest
 
     @contextmanager
     def _workers_prepared(self, *, timed: bool) -> Iterator[None]:
@@ -208,12 +231,12 @@ class Stream:
                 self._start.shielded.value = 1
                 changes['worker_init_fn'] = self._start
                 if timed:
-                    changes['collate_fn'] = workers.Collate(loader.collate_fn, id(self.costs))
+                    changes['collate_fn'] = workers.Collate(loader.collate_fn, id(self.probe))
         held = workers.signals_held() if 'worker_init_fn' in changes else nullcontext()
-        with _swapped(loader, **changes), held:
+        with replaced(loader, **changes), held:
             yield
 
-    def _order_owners(self) -> list[Any]:
+    def _order_owners(self) -> list[object]:
         loader = self.loader
         return [loader, getattr(loader, 'batch_sampler', None), sampler_of(loader)]
 
@@ -228,7 +251,7 @@ class Stream:
         return self._iterable() if hasattr(self._iterable(), 'state_dict') else None
 
     def worker_pids(self) -> list[int]:
-        return [each.pid for each in getattr(self._iterator, '_workers', ()) if each.is_alive()]
+        return loaders.worker_pids(self._iterator)
 
     def awaited_indices(self, in_step: bool) -> Any:
         wanted = self.batch - 1 if in_step else self.batch
@@ -239,12 +262,9 @@ class Stream:
         iterator, self._iterator = self._iterator, None
         if self._start:
             self._start.shielded.value = 0
-        if getattr(iterator, '_workers', None):
-            workers.stop(iterator, at_once)
-            if getattr(self.loader, '_iterator', None) is iterator:
-                self.loader._iterator = None
+        loaders.stop_workers(self.loader, iterator, at_once=at_once)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StreamState:
         if self._resume is not None:  # nothing was read since the resume
             return self._resume
         keeper, under_way = self._keeper(), self.batch > 0
@@ -266,7 +286,14 @@ class Stream:
             else None,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> list[str]:
+    def go_to(self, passes: int, batch: int) -> None:
+        """Go to a place of which no state was saved."""
+        state = self.state_dict().copy()
+        state.update({'passes': passes, 'batch': batch, 'samples': batch * self.samples_per_step})
+        state.update({'opening': None, 'kept': None})
+        self.load_state_dict(state)
+
+    def load_state_dict(self, state: StreamState) -> list[str]:
         """Go to a saved place. Returns the reasons, if any, why what follows will differ."""
         self.seed, self.passes, self.batch = state['seed'], state['passes'], state['batch']
         self.seed_drawn = state['seed_drawn']
@@ -300,15 +327,3 @@ class Stream:
 
 def _size(dataset: Any) -> int | None:
     return len(dataset) if hasattr(dataset, '__len__') else None
-
-
-@contextmanager
-def _swapped(loader: Any, **changes: Any) -> Iterator[None]:
-    """Change a loader just while it makes an iterator. DataLoader forbids plain assignment."""
-    attributes = vars(loader) if changes else {}
-    before = {name: attributes[name] for name in changes}
-    attributes.update(changes)
-    try:
-        yield
-    finally:
-        attributes.update(before)

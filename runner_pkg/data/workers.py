@@ -9,7 +9,6 @@ import functools
 import multiprocessing
 import os
 import signal
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,16 +16,14 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-from torch.utils.data._utils import signal_handling
-
 from runner_pkg.devices.rng import seed_host
-from runner_pkg.timeline.data_probe import BatchCost, BatchTimer, DataCosts
+from runner_pkg.timeline.data_probe import BatchCost, BatchTimer, LoaderProbe
 
 DUMP_SIGNAL = signal.SIGUSR2
 _HELD = {signal.SIGINT, signal.SIGTERM, DUMP_SIGNAL}
 
 # In the parent: where the costs of each stream go. In a worker: the batch under way.
-inboxes: weakref.WeakValueDictionary[int, DataCosts] = weakref.WeakValueDictionary()
+inboxes: weakref.WeakValueDictionary[int, LoaderProbe] = weakref.WeakValueDictionary()
 _timers: list[BatchTimer] = []
 
 
@@ -83,9 +80,9 @@ class _Parcel:
 
 
 def _deliver(batch: Any, inbox: int, cost: BatchCost) -> Any:
-    costs = inboxes.get(inbox)
-    if costs is not None:
-        costs.add(cost)
+    probe = inboxes.get(inbox)
+    if probe is not None:
+        probe.add(cost)
     return batch
 
 
@@ -127,20 +124,3 @@ def signals_held() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def stop(iterator: Any, at_once: bool) -> None:
-    """End an iterator's workers, and leave none behind even if one is stuck."""
-    if iterator._worker_pids_set:  # or torch would raise, on seeing them die
-        signal_handling._remove_worker_pids(id(iterator))  # type: ignore[attr-defined]
-        iterator._worker_pids_set = False
-    if at_once:
-        for worker in iterator._workers:
-            worker.kill()
-        # A worker may die holding the lock of this event, which torch is about to set.
-        iterator._workers_done_event = threading.Event()
-    iterator._shutdown_workers()
-    for worker in iterator._workers:
-        if worker.is_alive():
-            worker.kill()
-            worker.join()

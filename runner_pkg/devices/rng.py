@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from runner_pkg.devices.device import Device
+
 
 def derive(*parts: object) -> tuple[int, int, int]:
     """Three unrelated 32-bit seeds. With one seed, torch and numpy would draw the same bits."""
@@ -32,7 +34,7 @@ def capture(device: torch.device | None = None) -> dict[str, Any]:
         'python': random.getstate(),
     }
     if device is not None and device.type != 'cpu':
-        state[device.type] = getattr(torch, device.type).get_rng_state(device)
+        state[device.type] = Device(device).rng_state()
     return state
 
 
@@ -41,7 +43,7 @@ def restore(state: dict[str, Any], device: torch.device | None = None) -> None:
     np.random.set_state(state['numpy'])
     random.setstate(state['python'])
     if device is not None and device.type in state:
-        getattr(torch, device.type).set_rng_state(state[device.type], device)
+        Device(device).set_rng_state(state[device.type])
 
 
 @contextmanager
@@ -53,7 +55,7 @@ def preserved(device: torch.device | None = None) -> Iterator[None]:
         restore(state, device)
 
 
-def _owned(owners: list[Any]) -> Iterator[tuple[str, Any]]:
+def _owned(owners: list[object]) -> Iterator[tuple[str, Any]]:
     kinds = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
     for index, owner in enumerate(owners):
         for name, value in getattr(owner, '__dict__', {}).items():
@@ -61,7 +63,7 @@ def _owned(owners: list[Any]) -> Iterator[tuple[str, Any]]:
                 yield f'{index}.{name}', value
 
 
-def capture_owned(owners: list[Any]) -> dict[str, Any]:
+def capture_owned(owners: list[object]) -> dict[str, Any]:
     """The state of each generator that one of `owners` holds as an attribute."""
     states: dict[str, Any] = {}
     for key, generator in _owned(owners):
@@ -74,7 +76,7 @@ def capture_owned(owners: list[Any]) -> dict[str, Any]:
     return states
 
 
-def restore_owned(owners: list[Any], states: dict[str, Any]) -> None:
+def restore_owned(owners: list[object], states: dict[str, Any]) -> None:
     for key, generator in _owned(owners):
         if key not in states:
             continue

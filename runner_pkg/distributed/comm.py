@@ -4,6 +4,7 @@ They travel over a gloo group of their own, so they never queue behind gradients
 accelerator and need no shared disk.
 """
 
+import hashlib
 import io
 import pickle
 from contextlib import suppress
@@ -12,8 +13,10 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from runner_pkg.compat.collectives import collectives_begun
+
 T = TypeVar('T')
-_SLOTS = 64
+_MEAN_SLOTS = 63
 _groups: dict[tuple[int, str], tuple[Any, Any]] = {}
 
 
@@ -44,12 +47,8 @@ def forget_groups() -> None:
 
 def collectives_entered() -> int:
     """How many this rank has begun, in the groups whose backend counts them."""
-    count = 0
-    groups: list[Any] = [dist.group.WORLD, *(side for _, side in list(_groups.values()))]
-    for group in groups:
-        with suppress(RuntimeError, AttributeError):
-            count += group._get_sequence_number_for_group()
-    return count
+    groups = [dist.group.WORLD, *(side for _, side in list(_groups.values()))]
+    return sum(map(collectives_begun, groups))
 
 
 class _Pickler(pickle.Pickler):
@@ -101,18 +100,20 @@ def any_rank(flags: list[bool]) -> list[bool]:
 
 
 def mean_over_ranks(values: dict[str, float]) -> dict[str, float]:
-    """The mean of each value over the ranks that have it."""
+    """The mean of each value over the ranks that have it.
+
+    Ranks nearly always have the same keys, and then one row of numbers from each is enough. Each
+    row begins with a digest of its keys, by which all ranks see whether that is so.
+    """
     keys = sorted(values)
-    # One small reduction serves when the ranks agree on the keys, which the checksum shows.
-    checksum = float(sum('\n'.join(keys).encode()))
-    row = [checksum, checksum**2, *(values[key] for key in keys)][:_SLOTS]
-    sums = torch.tensor(row + [0.0] * (_SLOTS - len(row)), dtype=torch.float64)
-    dist.all_reduce(sums, group=side_group())
-    total, squares, *totals = sums.tolist()
-    size = world_size()
-    if squares * size == total**2 and len(keys) <= len(totals):
-        means = dict(zip(keys, totals, strict=False))
-        return {key: means[key] / size for key in values}
+    digest = hashlib.blake2b(repr(keys).encode(), digest_size=6).digest()  # a float64 holds 6 bytes
+    row = [int.from_bytes(digest, 'big'), *(values[key] for key in keys[:_MEAN_SLOTS])]
+    mine = torch.tensor(row + [0] * (1 + _MEAN_SLOTS - len(row)), dtype=torch.float64)
+    table = mine.new_empty(world_size(), len(mine))
+    dist.all_gather(list(table), mine, group=side_group())
+    if len(set(table[:, 0].tolist())) == 1 and len(keys) <= _MEAN_SLOTS:
+        means = dict(zip(keys, table[:, 1:].mean(0).tolist(), strict=False))
+        return {key: means[key] for key in values}
     parts = all_gather(values)
     found = {key: [part[key] for part in parts if key in part] for key in values}
     return {key: sum(each) / len(each) for key, each in found.items()}

@@ -13,15 +13,14 @@ from typing import Any
 import psutil
 import torch
 import torch.distributed as dist
-from mmengine.device import get_device
 from torch.distributed.rendezvous import rendezvous
 
+from runner_pkg.devices.device import BACKENDS, Device, choose_device
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError
 from runner_pkg.filesystem import files
 
 LAUNCHERS = ('none', 'pytorch', 'slurm')
-_BACKENDS = {'cuda': 'nccl', 'npu': 'hccl', 'mlu': 'cncl', 'musa': 'mccl'}
 _SLURM = {'RANK': 'SLURM_PROCID', 'WORLD_SIZE': 'SLURM_NTASKS', 'LOCAL_RANK': 'SLURM_LOCALID'}
 
 
@@ -66,33 +65,6 @@ def _require(env: Mapping[str, str], names: list[str], launcher: str, advice: st
         raise ConfigError(f"launcher='{launcher}' needs {', '.join(missing)} to be set. {advice}")
 
 
-def choose_device(wanted: Any, local: int | None) -> torch.device:
-    """`local` is this process's rank on its machine, or None if it runs alone."""
-    try:
-        device = torch.device(wanted or get_device())
-    except (RuntimeError, TypeError):
-        raise ConfigError(f"device: {wanted!r} is no device. Try 'cpu' or 'cuda'.") from None
-    if device.type == 'cpu':
-        return device
-    module: Any = getattr(torch, device.type, None)
-    count = (
-        module.device_count() if hasattr(module, 'device_count') and module.is_available() else 0
-    )
-    index = local if local is not None else device.index
-    if (index or 0) >= count:
-        asked = f'local rank {local} needs its own' if local else f'{device} was asked for'
-        raise ConfigError(
-            f'device: {asked}, but this machine has {count} {device.type} devices. '
-            + ('Lower --nproc-per-node, or set' if local else 'Set')
-            + " device='cpu'."
-        )
-    if hasattr(module, 'set_device'):
-        index = module.current_device() if index is None else index
-        module.set_device(index)
-        return torch.device(device.type, index)
-    return device
-
-
 def join(launcher: str, wanted: Any, dist_cfg: Mapping[str, Any]) -> tuple[torch.device, str]:
     """Returns the device, and a note if the backend is not the one that the config names."""
     if launcher == 'none':
@@ -104,12 +76,11 @@ def join(launcher: str, wanted: Any, dist_cfg: Mapping[str, Any]) -> tuple[torch
     device = choose_device(wanted, int(os.environ.get('LOCAL_RANK', 0)))
     if comm.active():
         return device, ''
-    needed = ['RANK', 'WORLD_SIZE'] + ['MASTER_ADDR', 'MASTER_PORT'] * (
-        'init_method' not in options
-    )
+    needed = ['RANK', 'WORLD_SIZE']
+    if 'init_method' not in options:
+        needed += ['MASTER_ADDR', 'MASTER_PORT']
     _require(os.environ, needed, launcher, 'Start it with torchrun.')
-    fitting = _BACKENDS.get(device.type, 'gloo')
-    backend = fitting if named is None or named in _BACKENDS.values() else named
+    backend = Device(device).backend if named is None or named in BACKENDS.values() else named
     timeout = datetime.timedelta(seconds=options.pop('timeout', 1800))
     url = options.pop('init_method', 'env://')
     rank, size = int(os.environ['RANK']), int(os.environ['WORLD_SIZE'])
@@ -119,8 +90,9 @@ def join(launcher: str, wanted: Any, dist_cfg: Mapping[str, Any]) -> tuple[torch
         backend, store=fresh, rank=rank, world_size=size, timeout=timeout, **options
     )
     atexit.register(_leave)
-    changed = named not in (None, backend)
-    return device, f'Using {backend}, not {named}: the device is {device.type}.' * changed
+    if named in (None, backend):
+        return device, ''
+    return device, f'Using {backend}, not {named}: the device is {device.type}.'
 
 
 def _attempt(store: Any, rank: int, size: int) -> str:

@@ -1,12 +1,13 @@
 """DDP and FSDP2 around a model, and what an exact resume needs of each."""
 
 import inspect
+import itertools
 import sys
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -15,7 +16,7 @@ from mmengine.model import MMDistributedDataParallel, convert_sync_batchnorm, is
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from runner_pkg.compat import wrappers_of
+from runner_pkg.compat.optim import wrappers_of
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError, suggest
 from runner_pkg.registry import MODEL_WRAPPERS, lookup
@@ -24,9 +25,9 @@ _SMALL = 4096
 _orders: weakref.WeakKeyDictionary[nn.Module, dict[int, None]] = weakref.WeakKeyDictionary()
 
 
-def unwrap(model: nn.Module) -> Any:
+def unwrap(model: nn.Module) -> nn.Module:
     """The user's own model, without a DDP wrapper around it."""
-    return model.module if is_model_wrapper(model) else model
+    return cast(nn.Module, model.module) if is_model_wrapper(model) else model
 
 
 def wrap(model: nn.Module, device: torch.device, settings: Mapping[str, Any]) -> nn.Module:
@@ -124,8 +125,13 @@ def local_parameters(model: Any) -> Iterator[list[tuple[str, nn.Parameter]]]:
     for unit in units:
         unit.unshard()
     yield list(model.named_parameters())
-    for unit in units:
-        unit.reshard()
+    reshard(model)
+
+
+def reshard(model: Any) -> None:
+    for module in model.modules():
+        if is_sharded(module):
+            module.reshard()
 
 
 def broadcast_state(model: nn.Module, *, only_buffers: bool = False) -> None:
@@ -144,6 +150,16 @@ def broadcast_state(model: nn.Module, *, only_buffers: bool = False) -> None:
             tensors, torch.split(flat, [t.numel() for t in tensors]), strict=True
         ):
             tensor.copy_(part.view(tensor.shape))
+
+
+def average_gradients(parameters: list[nn.Parameter]) -> None:
+    """For parameters outside DDP's model. A rank that has not used one adds zeros."""
+    used = comm.any_rank([parameter.grad is not None for parameter in parameters])
+    for parameter in itertools.compress(parameters, used):
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        dist.all_reduce(parameter.grad)
+        parameter.grad /= comm.world_size()
 
 
 def _watch_bucket_order(ddp: Any) -> None:

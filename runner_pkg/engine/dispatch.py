@@ -1,95 +1,109 @@
 """Calling hooks: priorities, and a table that holds only the hooks that use each stage."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from mmengine.hooks import Hook
 from mmengine.runner import get_priority
 
-from runner_pkg.timeline.recorder import HOOK, Line, Timeline
+from runner_pkg.engine.adapter import LoopAdapter
+from runner_pkg.timeline.recorder import HOOK, Phase, Timeline
 
-STAGES = (*Hook.stages, 'on_exception')
-# Between the hooks of these stages and the next step, the state is whole and can be saved.
-BOUNDARIES = frozenset(
-    ('before_train', 'after_train_iter', 'after_train_epoch', 'after_val_epoch', 'after_val')
-)
+_Entry = tuple[Phase, Callable[..., None]]
 
 
-def _uses(hook: Any, stage: str) -> bool:
+def _uses(hook: Hook, stage: str) -> bool:
+    """Whether the hook does anything at `stage`, beyond the empty methods of mmengine's Hook."""
+    if not callable(getattr(hook, stage, None)):
+        return False
     when, _, unit = stage.partition('_')
     shared = f'_{when}_{unit.rpartition("_")[2]}'  # such as `_after_iter`, for all three loops
     for name in (stage, shared):
         method = getattr(hook, name, None)
-        function = getattr(method, '__func__', method)
-        if callable(method) and function is not getattr(Hook, name, None):
+        if callable(method) and getattr(method, '__func__', method) is not getattr(
+            Hook, name, None
+        ):
             return True
     return False
 
 
 class Dispatcher:
-    def __init__(self, runner: Any, timeline: Timeline) -> None:
-        self.hooks: list[Any] = []
-        self.stage: str | None = None
-        self.deferred: list[Callable[[], None]] = []
-        self._runner = runner
-        self._timeline = timeline
-        self._table: dict[str, list[tuple[Line, Callable[..., None]]]] = {}
+    """`runner` is only handed on to the hooks."""
 
-    def register(self, hook: Any) -> None:
+    def __init__(self, runner: object, timeline: Timeline, hooks: list[Hook]) -> None:
+        self.hooks = hooks
+        self._sort()
+        # The stage that is running. If one of its hooks has set off another, still the first.
+        self.stage: str | None = None
+        self.adapter: LoopAdapter | None = None
+        self._runner, self._timeline = runner, timeline
+        self._table: dict[str, list[_Entry]] = {}
+
+    def register(self, hook: Hook) -> None:
         """Add a hook after those of its priority."""
         self.hooks.append(hook)
+        self._sort()
+        self.forget_table()
+
+    def _sort(self) -> None:
         self.hooks.sort(key=lambda each: get_priority(each.priority))
-        self.rebuild()
 
-    def rebuild(self) -> None:
-        self._table = {stage: self._entries(stage) for stage in STAGES}
+    def unregister(self, hook: Hook) -> None:
+        self.hooks.remove(hook)
+        self.forget_table()
 
-    def _entries(self, stage: str) -> list[tuple[Line, Callable[..., None]]]:
-        entries = []
-        for hook in self.hooks:
-            if _uses(hook, stage):
-                name = type(hook).__name__
-                line = self._timeline.line(
-                    getattr(hook, 'timeline_line', HOOK + name),
-                    f'hook: {name}.{stage}',
-                    light=vars(type(hook)).get('light', False),
-                )
-                entries.append((line, getattr(hook, stage)))
+    def forget_table(self) -> None:
+        """Each stage looks for its hooks again when it is next called."""
+        self._table = {}
+
+    def _entries(self, stage: str) -> list[_Entry]:
+        entries = [
+            (self._phase_of(hook, stage), getattr(hook, stage))
+            for hook in self.hooks
+            if _uses(hook, stage)
+        ]
+        self._table[stage] = entries
         return entries
 
-    def call(self, stage: str, **kwargs: Any) -> None:
-        """Run a stage. If a hook fails, its line stays current and names it."""
-        entries = self._table.get(stage)
-        if entries is None:  # a stage of the user's own
-            entries = self._table[stage] = self._entries(stage)
-        timeline, runner = self._timeline, self._runner
-        outer_stage, outer_line = self.stage, timeline.current
-        self.stage = stage
-        for line, method in entries:
-            if timeline.taps:
-                timeline.switch(line)
-            else:  # `switch`, written out: this runs for each hook in each step
-                now = timeline.clock()
-                timeline.current.seconds += now - timeline.since
-                timeline.since, timeline.current = now, line
-            method(runner, **kwargs)
-        if entries:
-            timeline.switch(outer_line)
-        if self.deferred and stage in BOUNDARIES:
-            self.run_deferred()
-        self.stage = outer_stage
+    def _phase_of(self, hook: Hook, stage: str) -> Phase:
+        name = type(hook).__name__
+        return self._timeline.phase(
+            getattr(hook, 'timeline_phase', None) or HOOK + name,
+            f'hook: {name}.{stage}',
+            # Not inherited, since a subclass may well use the device.
+            host_only=vars(type(hook)).get('host_only', False),
+        )
 
-    def run_deferred(self) -> None:
-        while self.deferred:
-            self.deferred.pop(0)()
+    def call(self, stage: str, arguments: Mapping[str, Any]) -> None:
+        """Run a stage. If a hook fails, its phase stays current and names it."""
+        timeline, runner, outer_stage = self._timeline, self._runner, self.stage
+        adapter = None if outer_stage else self.adapter
+        if adapter:
+            adapter.before(stage)
+        outer_phase, self.stage = timeline.current, outer_stage or stage
+        try:
+            for phase, method in (
+                self._table[stage] if stage in self._table else self._entries(stage)
+            ):
+                timeline.switch(phase)
+                method(runner, **arguments)
+        finally:
+            self.stage = outer_stage
+        if timeline.current is not outer_phase:
+            timeline.switch(outer_phase)
+        if adapter:
+            adapter.after(stage)
 
-    def fail(self, error: BaseException) -> None:
+    def call_one(self, hook: Hook, stage: str) -> None:
+        """For a hook that joins a run after that stage."""
+        getattr(hook, stage)(self._runner)
+
+    def fail(self, error: BaseException, logger: logging.Logger) -> None:
         """Give every hook its `on_exception`, even if one of them fails in turn."""
-        self.stage = None
-        self.deferred.clear()
-        for line, method in self._table.get('on_exception', ()):
-            self._timeline.switch(line)
+        for phase, method in self._entries('on_exception'):
+            self._timeline.switch(phase)
             try:
                 method(self._runner, error)
             except Exception:
-                self._runner.logger.exception(f'{line.label} failed too.')
+                logger.exception(f'{phase.label} failed too.')

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from runner_pkg.config.values import whole_number
+from runner_pkg.devices.device import pick_fastest_kernels
 
 
 def apply(env_cfg: Mapping[str, Any]) -> None:
     if env_cfg.get('cudnn_benchmark'):
-        torch.backends.cudnn.benchmark = True
+        pick_fastest_kernels()
     mp_cfg = env_cfg.get('mp_cfg') or {}
     multiprocessing.set_start_method(mp_cfg.get('mp_start_method', 'fork'), force=True)
     import cv2  # mmengine has loaded it already

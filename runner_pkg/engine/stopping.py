@@ -7,7 +7,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,7 @@ from runner_pkg.errors import NonFiniteError
 from runner_pkg.timeline.recorder import Timeline
 
 ROUND_S = 0.5
+# A second Ctrl-C within this time is the launcher passing on the first.
 _ECHO_S = 0.05
 
 
@@ -29,22 +31,30 @@ class Halt(BaseException):
         self.status = 128 + signal if signal else 0
 
 
-def _refuse(failures: list[str | None]) -> None:
-    if any(failures):
-        # A NaN spreads with the gradients, so its source is the rank that names the earliest
-        # step. The messages differ only in that number.
-        first = min(filter(None, failures), key=lambda text: (len(text), text))
-        where = f'On rank {failures.index(first)}: ' if failures[1:] else ''
-        raise NonFiniteError(where + first)
+class Failure(NamedTuple):
+    """A loss that became NaN or infinite."""
+
+    step: int
+    message: str
+
+
+def _refuse(failures: list[Failure | None]) -> None:
+    """`failures` are by rank. A NaN spreads with the gradients, so the earliest is its source."""
+    found = [
+        (failure.step, rank, failure.message) for rank, failure in enumerate(failures) if failure
+    ]
+    if found:
+        _, rank, message = min(found)
+        raise NonFiniteError(f'On rank {rank}: {message}' if len(failures) > 1 else message)
 
 
 class Stopper:
-    """The loop calls `check` once `iter` reaches `check_at`."""
+    """Call `check` between steps, once the count of steps reaches `check_at`."""
 
     def __init__(self, timeline: Timeline) -> None:
         self.check_at: float = math.inf
         self.wanted: Halt | None = None
-        self.failure: str | None = None
+        self.failure: Failure | None = None
         self._timeline = timeline
         self._many = comm.world_size() > 1
         self._round: tuple[Any, torch.Tensor] | None = None
@@ -53,6 +63,10 @@ class Stopper:
         if self._many:
             self._group = comm.side_group('stopping')
             self.check_at = 0
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.wanted is not None
 
     def reset(self) -> None:
         self.wanted = self.failure = self._interrupted_at = None
@@ -64,8 +78,9 @@ class Stopper:
         if not self._many:
             self.check_at = 0
 
-    def fail(self, message: str) -> None:
-        self.failure = self.failure or message
+    def fail(self, step: int, message: str) -> None:
+        if self.failure is None or step < self.failure.step:
+            self.failure = Failure(step, message)
         if not self._many:
             self.check_at = 0
 
@@ -78,7 +93,7 @@ class Stopper:
         if not self._many:
             self.agree()
             return
-        with self._timeline.billing(self._timeline.ranks):
+        with self._timeline.during(self._timeline.ranks):
             stop, steps = self._finish_round()
             if not stop:
                 now, (then_step, then) = perf_counter(), self._last_round
@@ -116,7 +131,7 @@ class Stopper:
         """Every rank's value; or no value, for one small reduction, if all are None."""
         if not self._many:
             return [value]
-        with self._timeline.billing(self._timeline.ranks):
+        with self._timeline.during(self._timeline.ranks):
             return comm.all_gather(value) if comm.any_rank([value is not None])[0] else []
 
     def close(self) -> None:
@@ -130,7 +145,7 @@ class Stopper:
         owner = os.getpid()
         before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
 
-        def on_signal(number: int, frame: Any) -> None:
+        def on_signal(number: int, frame: FrameType | None) -> None:
             if os.getpid() != owner:  # a process that user code forked: act as if we were not here
                 signal.signal(number, before[signal.Signals(number)] or signal.SIG_DFL)
                 signal.raise_signal(number)

@@ -7,14 +7,14 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Any
 
 import orjson
-import torch.distributed as dist
 
+from runner_pkg.compat.collectives import rendezvous_store
 from runner_pkg.data.workers import DUMP_SIGNAL
 from runner_pkg.distributed import comm
+from runner_pkg.engine.context import RunContext
+from runner_pkg.loops.built import Loops
 
 LEAST_S = 60.0
 FIRST_STEP_S = 600.0
@@ -24,9 +24,10 @@ TIMES_USUAL = 20
 class Watchdog:
     """`limit_s` of None means `TIMES_USUAL` times the mean step, and at least `LEAST_S`."""
 
-    def __init__(self, runner: Any, limit_s: float | None) -> None:
-        self._runner, self._timeline, self._limit_s = runner, runner.timeline, limit_s
-        self._stacks = Path(runner.log_dir, f'.worker_stacks_{comm.rank()}')
+    def __init__(self, context: RunContext, loops: Loops, limit_s: float | None) -> None:
+        self._context, self._loops, self._limit_s = context, loops, limit_s
+        self._timeline = context.timeline
+        self._stacks = context.folder.path / f'.worker_stacks_{comm.rank()}'
         self._done = threading.Event()
         self._main = threading.get_ident()
         self._poll_s = min(1.0, (limit_s or LEAST_S) / 4)
@@ -35,7 +36,7 @@ class Watchdog:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        for stream in self._runner.streams().values():
+        for stream in self._loops.streams().values():
             stream.stacks_path = str(self._stacks)
         thread = threading.Thread(target=self._watch, name='watchdog', daemon=True)
         thread.start()
@@ -61,22 +62,24 @@ class Watchdog:
                 self._withdraw()
             if since != reported and stuck_s > self._allowed_s(since - began):
                 reported = since
-                self._runner.logger.error(self._report(stuck_s))
+                self._context.logger.error(self._report(stuck_s))
 
     def _report(self, stuck_s: float) -> str:
-        runner, line = self._runner, self._timeline.current
-        validating = runner.message_hub.get_info('loop_stage') == 'val'
-        stream = runner.streams().get('val' if validating else 'train')
-        doing = line.label + (' (validation)' if validating and line.name != 'validation' else '')
+        phase = self._timeline.current
+        validating = self._context.hub.get_info('loop_stage') == 'val'
+        stream = self._loops.streams().get('val' if validating else 'train')
+        doing = phase.label + (' (validation)' if validating and phase.name != 'validation' else '')
         lines = [
-            f'Watchdog: no progress for {stuck_s:.1f} s at step {runner.iter + 1}, in {doing}.'
+            f'Watchdog: no progress for {stuck_s:.1f} s at step {self._loops.iter + 1}, in {doing}.'
         ]
         if comm.world_size() > 1:
             lines[0] = f'[rank {comm.rank()}] {lines[0]}'
             with suppress(RuntimeError):  # the store goes down with its rank
-                lines.append(self._who_is_behind(doing, line is self._timeline.ranks))
+                lines.append(self._who_is_behind(doing, phase is self._timeline.ranks))
         if stream:
-            waiting = line.name in ('data_wait', 'loader_start') or line.label == 'validation data'
+            waiting = (
+                phase.name in ('data_wait', 'loader_start') or phase.label == 'validation data'
+            )
             indices = stream.awaited_indices(in_step=not waiting)
             if indices is not None:
                 lines.append(f'Indices of the batch: {indices!s:.2000}')
@@ -103,8 +106,8 @@ class Watchdog:
         The rank behind has entered the fewest collectives. Its phase would not tell, because
         FSDP and SyncBatchNorm wait for other ranks inside forward.
         """
-        store = dist.distributed_c10d._get_default_store()
-        mine = [comm.collectives_entered(), waiting, self._runner.iter + 1, comm.rank(), doing]
+        store = rendezvous_store()
+        mine = [comm.collectives_entered(), waiting, self._loops.iter + 1, comm.rank(), doing]
         store.set(_key(comm.rank()), orjson.dumps(mine).decode())
         self._posted = True
         self._done.wait(3 * self._poll_s)
@@ -121,7 +124,7 @@ class Watchdog:
         """So that this stall is not taken for a later one. A deleted key would block a reader."""
         self._posted = False
         with suppress(RuntimeError):
-            dist.distributed_c10d._get_default_store().set(_key(comm.rank()), '')
+            rendezvous_store().set(_key(comm.rank()), '')
 
 
 def _key(rank: int) -> str:

@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from runner_pkg.data.batches import TARGET_KEYS
 from runner_pkg.errors import InputError
 
 _PREDICTION_KEYS = ('pred', 'pred_score', 'pred_label', 'candidates', 'logits')
-_TARGET_KEYS = ('target', 'gt_label', 'label', 'labels', 'targets')
+# Our own name for a sample's target, and OpenMMLab's, come first.
+_TARGET_KEYS = ('target', 'gt_label', *TARGET_KEYS)
 
 
 def predictions_and_targets(batch: Any, samples: Sequence[Any]) -> tuple[list[Any], list[Any]]:

@@ -53,10 +53,11 @@ def jsonable(value: Any) -> Any:
     return value.tolist() if hasattr(value, 'tolist') else str(value)
 
 
-def write_json(path: Path, value: Any, *, indent: bool = False) -> None:
+def write_json(path: Path, value: object, *, indent: bool = False) -> None:
+    """A dataclass is written as an object, and a NamedTuple as a row."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
-        file.write(orjson.dumps(value, option=orjson.OPT_INDENT_2 if indent else None) + b'\n')
+        file.write(orjson.dumps(value, list, orjson.OPT_INDENT_2 if indent else None) + b'\n')
 
 
 def read_json(path: Path) -> Any:

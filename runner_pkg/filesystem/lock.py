@@ -4,12 +4,12 @@ import fcntl
 import os
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from runner_pkg.errors import InputError
-from runner_pkg.filesystem.files import PRIVATE_DIR
+from runner_pkg.filesystem.files import PRIVATE_DIR, check_writable
 
 _open: set[int] = set()
 
@@ -70,3 +70,15 @@ def is_running(work_dir: Path) -> bool:
             return not _take(file.fileno(), fcntl.LOCK_SH)
     except OSError:
         return False
+
+
+@contextmanager
+def holding(folders: Sequence[Path], warn: Callable[[str], None]) -> Iterator[None]:
+    """Hold all the folders that a run writes checkpoints to."""
+    for folder in folders:
+        check_writable(folder, 'checkpoints')
+    with ExitStack() as stack:
+        for folder in folders:
+            if not stack.enter_context(locked(folder)):
+                warn(f'{folder} cannot be locked against a second run.')
+        yield

@@ -4,7 +4,6 @@ import tempfile
 from pathlib import Path
 
 from runner_pkg.errors import ConfigError
-from runner_pkg.hooks.base import RunnerLike
 
 
 def path_argument(name: str, value: object) -> Path:
@@ -12,10 +11,6 @@ def path_argument(name: str, value: object) -> Path:
     if not isinstance(value, str | Path) or not str(value):
         raise ConfigError(f'{name} must be a path, not {value!r}.')
     return Path(value).expanduser()
-
-
-def under_work_dir(runner: RunnerLike, path: Path) -> Path:
-    return path if path.is_absolute() else Path(runner.work_dir, path).absolute()
 
 
 def make_folder(name: str, folder: Path) -> Path:

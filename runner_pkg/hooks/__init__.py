@@ -14,6 +14,7 @@ from runner_pkg.hooks.print_report_hook import PrintReportHook
 from runner_pkg.hooks.profiler_hook import ProfilerHook
 from runner_pkg.hooks.progress_bar_hook import ProgressBarHook
 from runner_pkg.hooks.runtime_info_hook import RuntimeInfoHook
+from runner_pkg.hooks.sink_hook import SinkHook
 from runner_pkg.hooks.stop_by_threshold_hook import StopByThresholdHook
 from runner_pkg.hooks.tensorboard_hook import TensorboardHook
 from runner_pkg.hooks.top_k_checkpoint_hook import TopKCheckpointHook
@@ -34,6 +35,7 @@ __all__ = [
     'ProfilerHook',
     'ProgressBarHook',
     'RuntimeInfoHook',
+    'SinkHook',
     'StopByThresholdHook',
     'TensorboardHook',
     'TopKCheckpointHook',

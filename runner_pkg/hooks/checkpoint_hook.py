@@ -5,25 +5,30 @@ import io
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine import fileio
 
 from runner_pkg.config.values import whole_number
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError, nearest, suggest
-from runner_pkg.evaluation import scores
+from runner_pkg.evaluation.direction import is_better, rule_for, score_to_rank_by
 from runner_pkg.filesystem import files
-from runner_pkg.hooks.base import Hook, RunnerLike
+from runner_pkg.hooks.base import (
+    Hook,
+    RunnerLike,
+    ask_for_save,
+)
 from runner_pkg.logs.values import scalars_of
 from runner_pkg.loops.triggers import Trigger
 from runner_pkg.registry import HOOKS
 from runner_pkg.state import weights
 from runner_pkg.state.plain import Flattener
+from runner_pkg.state.policy import CheckpointPolicy, checkpoint_folder
 from runner_pkg.state.saving import SaveRequest
-from runner_pkg.state.store import is_remote
+from runner_pkg.state.store import is_remote, store_of
 
 _CONTENT = ('meta', 'state_dict', 'ema_state_dict', 'optimizer', 'param_schedulers', 'message_hub')
 PHASES = ('train', 'val')
@@ -35,13 +40,10 @@ def _listed(value: Any) -> list[Any]:
 
 @HOOKS.register_module()
 class CheckpointHook(Hook):
-    """mmengine's arguments and file names, with `phases` and `background` added.
-
-    Its state is in the message hub under mmengine's keys, so either runner's files carry it.
-    """
+    """mmengine's arguments and file names, with `phases` and `background` added."""
 
     priority = 'VERY_LOW'
-    light = True
+    host_only = True
 
     def __init__(
         self,
@@ -80,31 +82,34 @@ class CheckpointHook(Hook):
         self.phases = _listed(phases)
         for phase in set(self.phases) - set(PHASES):
             raise ConfigError(f"phases: there is no '{phase}'.{suggest(phase, PHASES)}")
-        self._words = (
-            _listed(greater_keys) or scores.GREATER_KEYS,
-            _listed(less_keys) or scores.LESS_KEYS,
-        )
+        self._words = _listed(greater_keys), _listed(less_keys)
         self.save_best, rules = _listed(save_best), _listed(rule) or [None]
         if len(rules) not in (1, len(self.save_best)):
             raise ConfigError('give one rule, or one for each metric in save_best.')
         self._rules = dict(zip(self.save_best, rules * len(self.save_best), strict=False))
         for key, given in self._rules.items():
             if key != 'auto' or given:
-                scores.rule_for(key, given, *self._words)
+                rule_for(key, given, *self._words)
         self._trigger = Trigger(self.interval, self.save_begin, save_last)
-        self._folder: str | None = None
         self._training = False
+
+    def checkpoint_policy(self, work_dir: str) -> CheckpointPolicy:
+        """By this the core finds our files, sets older ones aside, and saves when it must stop."""
+        return CheckpointPolicy(
+            folder=checkpoint_folder(self.out_dir, work_dir),
+            template=self.filename_tmpl,
+            keep=self.max_keep_ckpts,
+            save_last=self.save_last,
+            background=self.background,
+            backend_args=self.backend_args,
+        )
 
     def before_run(self, runner: RunnerLike) -> None:
         if getattr(runner, 'phase', 'train') != 'train':
             return
-        folder = runner.work_dir
-        if self.out_dir and os.path.abspath(self.out_dir) != folder:
-            folder = os.path.join(self.out_dir, os.path.basename(folder))
+        folder = self.checkpoint_policy(runner.work_dir).folder
         if not is_remote(folder):
-            folder = os.path.abspath(folder)
             files.check_writable(folder, 'CheckpointHook')
-        self._folder = folder
         wants_val = self.save_best or 'val' in self.phases
         if wants_val and runner.val_loop is None:
             runner.logger.warning("save_best and phases='val' do nothing without a val_dataloader.")
@@ -139,60 +144,43 @@ class CheckpointHook(Hook):
             self._save(runner, done, meta)
 
     def save_now(self, runner: RunnerLike) -> None:
-        """A whole checkpoint at this step, as when a run is stopped."""
-        self._save(runner, f'iter_{runner.iter}.pth', {}, whole=True)
+        """A whole checkpoint at this step."""
+        policy = self.checkpoint_policy(runner.work_dir)
+        request = policy.request(f'iter_{runner.iter}.pth', runner.message_hub)
+        ask_for_save(runner, request, by_epoch=False)
 
-    def _path(self, entry: int | str) -> str:
-        assert self._folder is not None
-        name = self.filename_tmpl.format(entry) if isinstance(entry, int) else entry
-        return os.path.join(self._folder, name)
-
-    def _save(
-        self, runner: RunnerLike, entry: int | str, meta: dict[str, int], whole: bool = False
-    ) -> None:
-        hub, path = runner.message_hub, self._path(entry)
-        remove = []
-        if self.max_keep_ckpts > 0:
-            kept = [each for each in hub.get_info('keep_ckpt_ids', []) if self._path(each) != path]
-            kept.append(entry)
-            # Those of the last save again, in case a kill came between its write and its pruning.
-            doomed = kept[: -self.max_keep_ckpts]
-            remove = [
-                each
-                for each in (*hub.get_info('pruned_ckpt_ids', []), *doomed)
-                if each not in kept[-self.max_keep_ckpts :]
-            ]
-            hub.update_info('keep_ckpt_ids', kept[-self.max_keep_ckpts :])
-            hub.update_info('pruned_ckpt_ids', doomed)
-        hub.update_info('last_ckpt', path)
-        runner.logger.info(f'Saving {os.path.basename(path)}')
-        request = SaveRequest(
-            path,
-            optimizer=self.save_optimizer or whole,
-            schedulers=self.save_param_scheduler or whole,
-            background=self.background,
-            remove=[self._path(each) for each in remove],
+    def _save(self, runner: RunnerLike, number: int, meta: dict[str, int]) -> None:
+        request = replace(
+            self.checkpoint_policy(runner.work_dir).request(number, runner.message_hub),
+            optimizer=self.save_optimizer,
+            schedulers=self.save_param_scheduler,
             meta=meta,
-            backend_args=self.backend_args,
         )
-        scores.ask_for_save(runner, request, by_epoch=self.by_epoch)
+        runner.logger.info(f'Saving {os.path.basename(request.path)}')
+        ask_for_save(runner, request, by_epoch=self.by_epoch)
 
     def _save_if_best(
-        self, runner: RunnerLike, key: str, scalars: dict[str, float], name: str, meta: Any
+        self,
+        runner: RunnerLike,
+        key: str,
+        scalars: dict[str, float],
+        name: str,
+        meta: dict[str, int],
     ) -> None:
-        hub, suffix = runner.message_hub, f'_{key}' * (len(self.save_best) > 1)
+        hub, policy = runner.message_hub, self.checkpoint_policy(runner.work_dir)
+        suffix = f'_{key}' if len(self.save_best) > 1 else ''
         metric = next(iter(scalars), key) if key == 'auto' else key
-        score = scores.score_of(runner, scalars, metric, 'save_best')
+        score = score_to_rank_by(scalars, metric, 'save_best', runner.logger.warning)
         if score is None:
             return
         try:
-            rule = scores.rule_for(metric, self._rules[key], *self._words)
+            rule = rule_for(metric, self._rules[key], *self._words)
         except ConfigError as error:
             runner.logger.warning(f'No best model is kept: {error}')
             return
-        if not scores.is_better(score, hub.get_info(f'best_score{suffix}'), rule):
+        if not is_better(score, hub.get_info(f'best_score{suffix}'), rule):
             return
-        path = self._path(f'best_{metric}_{name}'.replace('/', '_'))
+        path = policy.path(f'best_{metric}_{name}'.replace('/', '_'))
         older = hub.get_info(f'best_ckpt{suffix}')
         hub.update_info(f'best_score{suffix}', score)
         hub.update_info(f'best_ckpt{suffix}', path)
@@ -204,21 +192,21 @@ class CheckpointHook(Hook):
             schedulers=False,
             background=self.background,
             # By name in our own folder: the path may be that of a work_dir that was copied.
-            remove=[self._path(os.path.basename(older))] if older else [],
+            remove=[policy.path(os.path.basename(older))] if older else [],
             meta=meta,
             backend_args=self.backend_args,
         )
-        scores.ask_for_save(runner, request, by_epoch=False)
+        ask_for_save(runner, request, by_epoch=False)
 
     def after_train(self, runner: RunnerLike) -> None:
         self._training = False
         if not self.published_keys or comm.rank() != 0:
             return
-        info = runner.message_hub.runtime_info
+        info, policy = runner.message_hub.runtime_info, self.checkpoint_policy(runner.work_dir)
         sources = [path for key, path in info.items() if key.startswith(('best_ckpt', 'last_ckpt'))]
         for source in sources:
             with self.never_fatal(runner, f'publish {os.path.basename(source)}'):
-                self._publish(runner, self._path(os.path.basename(source)))
+                self._publish(runner, policy.path(os.path.basename(source)))
 
     def _publish(self, runner: RunnerLike, source: str) -> None:
         content = weights.read_weights(source, trust=False)
@@ -230,5 +218,6 @@ class CheckpointHook(Hook):
         path = (
             f'{source.removesuffix(".pth")}-{hashlib.sha256(data.getbuffer()).hexdigest()[:8]}.pth'
         )
-        fileio.put(data.getvalue(), path, backend_args=self.backend_args)
+        with store_of(path, self.backend_args).writing(path) as file:
+            file.write(data.getbuffer())
         runner.logger.info(f'Published {os.path.basename(path)}')

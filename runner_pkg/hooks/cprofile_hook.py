@@ -9,10 +9,14 @@ from typing import Any
 
 from runner_pkg.config.values import whole_number
 from runner_pkg.distributed import comm
-from runner_pkg.errors import ConfigError, InputError, suggest
+from runner_pkg.errors import ConfigError, suggest
 from runner_pkg.filesystem import files
-from runner_pkg.hooks.base import Hook, RunnerLike
-from runner_pkg.profiling.ranges import profiled
+from runner_pkg.hooks.base import (
+    Hook,
+    RunnerLike,
+    mark_profiled,
+)
+from runner_pkg.profiling.window import Window
 from runner_pkg.registry import HOOKS
 
 SORT_KEYS = ('tottime', 'cumtime', 'cumulative', 'time', 'ncalls', 'calls')
@@ -23,8 +27,8 @@ class CProfileHook(Hook):
     """Profiles `profile_times` steps, after the first `start` of this run. Workers are not seen."""
 
     priority = 'VERY_LOW'
-    timeline_line = 'profiling'
-    light = True
+    timeline_phase = 'profiling'
+    host_only = True
 
     def __init__(
         self,
@@ -36,8 +40,8 @@ class CProfileHook(Hook):
     ) -> None:
         if sort_by not in SORT_KEYS:
             raise ConfigError(f"there is no sort_by '{sort_by}'.{suggest(sort_by, SORT_KEYS)}")
-        self.start = whole_number('start', start, 0)
-        self.profile_times = whole_number('profile_times', profile_times)
+        self.window = Window(False, profile_times, start)
+        self.start, self.profile_times = self.window.start, self.window.times
         self.sort_by, self.row_limit = sort_by, whole_number('row_limit', row_limit)
         self.out_dir = out_dir
         self.path: Path | None = None
@@ -46,18 +50,14 @@ class CProfileHook(Hook):
         self._waiting = False
 
     def before_train(self, runner: RunnerLike) -> None:
-        end = self.start + self.profile_times
-        if end > runner.max_iters:
-            raise InputError(
-                f'CProfileHook: its window ends at {end}, past max_iters={runner.max_iters}.'
-            )
+        self.window.check_fits('CProfileHook', runner.max_iters)
         self.path = Path(runner.log_dir, self.out_dir, f'rank{comm.rank()}.prof')
         files.check_writable(self.path.parent, 'CProfileHook out_dir')
         self._steps, self._waiting = 0, True
         self._begin_if_due(runner)
 
     def _begin_if_due(self, runner: RunnerLike) -> None:
-        if self._steps != self.start:
+        if not self.window.opens_at(self._steps):
             return
         self._waiting = False
         with self.never_fatal(runner, 'start'):
@@ -66,13 +66,13 @@ class CProfileHook(Hook):
             profile = cProfile.Profile()
             profile.enable()
             self._profile = profile
-            profiled(runner, True)
+            mark_profiled(runner, True)
 
     def after_train_iter(
         self, runner: RunnerLike, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
         self._steps += 1
-        if self._steps == self.start + self.profile_times:
+        if self._steps == self.window.end:
             self.after_train(runner)
         self._begin_if_due(runner)
 
@@ -84,6 +84,8 @@ class CProfileHook(Hook):
         if self._profile:
             self._profile.enable()
 
+    before_test, after_test = before_val, after_val
+
     def after_train(self, runner: RunnerLike) -> None:
         if self._waiting:
             runner.logger.warning(
@@ -93,7 +95,7 @@ class CProfileHook(Hook):
         if profile is None or self.path is None:
             return
         profile.disable()
-        profiled(runner, False)
+        mark_profiled(runner, False)
         with self.never_fatal(runner, 'export'):
             text = io.StringIO()
             stats = pstats.Stats(profile, stream=text)

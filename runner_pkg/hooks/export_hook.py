@@ -11,8 +11,8 @@ import torch
 from runner_pkg.data.batches import count_samples
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError, suggest
-from runner_pkg.filesystem.outputs import make_folder, path_argument, under_work_dir
-from runner_pkg.hooks.base import Hook, RunnerLike
+from runner_pkg.filesystem.outputs import make_folder, path_argument
+from runner_pkg.hooks.base import Hook, RunnerLike, learner_of
 from runner_pkg.models.side_pass import arguments_for, bare_model, require_whole, undisturbed
 from runner_pkg.models.tensor_call import TensorCall, only_tensors
 from runner_pkg.registry import HOOKS
@@ -58,7 +58,7 @@ class ExportHook(Hook):
 
     def before_train(self, runner: RunnerLike) -> None:
         self._timestamp = runner.timestamp
-        path = under_work_dir(runner, self.path)
+        path = Path(runner.work_dir, self.path).absolute()
         make_folder('path', path.parent)
         if path.is_dir():
             raise ConfigError(f'ExportHook: path must name a file, and {path} is a folder.')
@@ -72,12 +72,12 @@ class ExportHook(Hook):
     def after_train(self, runner: RunnerLike) -> None:
         if comm.rank() != 0:
             return
-        model, path = bare_model(runner), under_work_dir(runner, self.path)
+        model, path = bare_model(learner_of(runner)), Path(runner.work_dir, self.path).absolute()
         with self.never_fatal(runner, f'export the model to {path}'), undisturbed(model):
             require_whole(model)
             # A run that is resumed at its end sees no batch.
             batch = next(iter(runner.train_dataloader)) if self._batch is None else self._batch
-            args, kwargs = arguments_for(runner, batch)
+            args, kwargs = arguments_for(learner_of(runner), batch)
             call = TensorCall(model, args, {k: v for k, v in kwargs.items() if k not in self.omit})
             samples = count_samples(batch) or 1
             self._export(call, samples, path)

@@ -3,7 +3,10 @@
 from typing import Any
 
 from runner_pkg.data.batches import length_of
-from runner_pkg.hooks.base import Hook
+from runner_pkg.hooks.base import (
+    Hook,
+    OurRunner,
+)
 from runner_pkg.registry import HOOKS
 
 _ETA_EVERY_S = 0.05
@@ -13,9 +16,12 @@ _ETA_EVERY_S = 0.05
 class IterTimerHook(Hook):
     """`data_time` is the wait for the loader alone; mmengine's also counts hooks and saves."""
 
-    light = True
+    host_only = True
 
-    def before_train(self, runner: Any) -> None:
+    def __init__(self) -> None:
+        self._validations, self._validations_s = 0, 0.0
+
+    def before_train(self, runner: OurRunner) -> None:
         hub = runner.message_hub
         self._time, self._data_time = hub.history('train/time'), hub.history('train/data_time')
         self._steps = self._validations = 0
@@ -24,13 +30,13 @@ class IterTimerHook(Hook):
         hub.update_info('eta', 0.0)
         self.before_train_epoch(runner)
 
-    def before_train_epoch(self, runner: Any) -> None:
+    def before_train_epoch(self, runner: OurRunner) -> None:
         timeline = runner.timeline
         self._last = timeline.since
         self._waited_s = timeline.data_wait.seconds + timeline.loader_start.seconds
 
     def after_train_iter(
-        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
+        self, runner: OurRunner, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
         timeline = runner.timeline
         now, waited_s = timeline.since, timeline.data_wait.seconds + timeline.loader_start.seconds
@@ -49,7 +55,7 @@ class IterTimerHook(Hook):
             left_s = mean_s * (runner.max_iters - runner.iter - 1)
             runner.message_hub.update_info('eta', left_s + self._validations_left_s(runner, mean_s))
 
-    def _validations_left_s(self, runner: Any, step_s: float) -> float:
+    def _validations_left_s(self, runner: OurRunner, step_s: float) -> float:
         loop = runner.train_loop
         if runner.val_loop is None or not hasattr(loop, 'plan'):
             return 0.0
@@ -62,31 +68,32 @@ class IterTimerHook(Hook):
             each_s = (length_of(runner.val_dataloader) or 0) * step_s * part
         return float(each_s * loop.plan.remaining(*loop.progress))
 
-    def before_val(self, runner: Any) -> None:
+    def before_val(self, runner: OurRunner) -> None:
         self._val_began = self._eval_last = runner.timeline.since
 
-    before_test = before_val
+    def before_test(self, runner: OurRunner) -> None:
+        self._eval_last = runner.timeline.since
 
-    def before_val_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+    def before_val_iter(self, runner: OurRunner, batch_idx: int, data_batch: Any = None) -> None:
         self._note(runner, 'data_time')
 
     before_test_iter = before_val_iter
 
     def after_val_iter(
-        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
+        self, runner: OurRunner, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
         self._note(runner, 'time')
         self._eval_last = runner.timeline.since
 
     after_test_iter = after_val_iter
 
-    def _note(self, runner: Any, name: str) -> None:
+    def _note(self, runner: OurRunner, name: str) -> None:
         hub = runner.message_hub
         stage = hub.get_info('loop_stage', 'val')
         hub.history(f'{stage}/{name}').update(runner.timeline.since - self._eval_last)
 
-    def after_val(self, runner: Any) -> None:
-        if runner.training:
+    def after_val(self, runner: OurRunner) -> None:
+        if runner.phase == 'train':
             self._validations += 1
             self._validations_s += runner.timeline.since - self._val_began
             self._eta_at = 0.0

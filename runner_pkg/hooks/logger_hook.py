@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from datetime import timedelta
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -12,16 +13,24 @@ from mmengine.dataset import InfiniteSampler
 from runner_pkg.config.values import whole_number
 from runner_pkg.data.batches import count_samples, length_of
 from runner_pkg.data.seeking import batch_size_of, sampler_of
+from runner_pkg.devices.device import Device
 from runner_pkg.distributed import comm
 from runner_pkg.filesystem import files
-from runner_pkg.hooks.base import Hook, RunnerLike
-from runner_pkg.logs.records import Records
+from runner_pkg.hooks.base import (
+    Hook,
+    RunnerLike,
+    is_training,
+    progress_of,
+)
+from runner_pkg.hooks.sink_hook import sink_context, train_record
+from runner_pkg.logs.names import is_rate
 from runner_pkg.logs.redact import redact_text
-from runner_pkg.logs.values import peak_memory_mb, scalars_of, train_values
+from runner_pkg.logs.sinks.base import Kind, Record
+from runner_pkg.logs.sinks.json_lines import JsonLinesSink, Mark
+from runner_pkg.logs.values import scalars_of, train_values
+from runner_pkg.loops.triggers import Trigger
 from runner_pkg.registry import HOOKS
 from runner_pkg.state.store import is_remote
-
-_QUIET_S = 0.05
 
 
 def _batch_sizes(loader: Any) -> tuple[float, int]:
@@ -29,11 +38,6 @@ def _batch_sizes(loader: Any) -> tuple[float, int]:
     size, batches, sampler = batch_size_of(loader) or 0, length_of(loader), sampler_of(loader)
     samples = None if isinstance(sampler, InfiniteSampler) else length_of(sampler)
     return size, max(0, size * batches - samples) if batches and samples else 0
-
-
-def _clock(seconds: float) -> str:
-    minutes, second = divmod(int(seconds), 60)
-    return f'{minutes // 60}:{minutes % 60:02}:{second:02}'
 
 
 @HOOKS.register_module()
@@ -44,7 +48,7 @@ class LoggerHook(Hook):
     """
 
     priority = 'BELOW_NORMAL'
-    light = True
+    host_only = True
 
     def __init__(
         self,
@@ -63,19 +67,18 @@ class LoggerHook(Hook):
         self.out_dir, self.keep_local = out_dir, keep_local
         self.out_suffix = (out_suffix,) if isinstance(out_suffix, str) else tuple(out_suffix)
         self.backend_args = backend_args or file_client_args
-        self._records: Records | None = None
-        self._resumed_mark: dict[str, Any] | None = None
-        self._began = False
+        self._sink = JsonLinesSink()
+        self._began = self._writes = False
         self._logged_iter = self._epoch_steps = 0
-        self._backlog: list[tuple[int, int, int, dict[str, float], float, float | None]] = []
-        self._quiet_until = 0.0
         self._epoch_sums: dict[str, float] = {}
 
     def before_run(self, runner: RunnerLike) -> None:
         if self.out_dir and not is_remote(self.out_dir):
             files.check_writable(self.out_dir, 'LoggerHook out_dir')
-        self._records = Records(runner.log_dir) if comm.rank() == 0 else None
-        self._runner = runner
+        self._writes = comm.rank() == 0
+        if self._writes:
+            self._sink.open(sink_context(runner, training=is_training(runner)))
+        self._device = Device.of(runner.model)
         self._forwards = bool(runner.cfg.get('visualizer'))
         processor = runner.cfg.get('log_processor')
         self._window = processor.get('window_size') if isinstance(processor, dict) else None
@@ -88,31 +91,30 @@ class LoggerHook(Hook):
         self._samples, self._short_by = _batch_sizes(runner.train_dataloader)
         if self._short_by and not self._by_epoch:
             self._samples -= self._short_by / len(runner.train_dataloader)
-        if self._resumed_mark is None:
+        # An epoch's last window is logged if asked for, or if it is the only one.
+        logs_last = not (
+            self.ignore_last and self._by_epoch and (self._length or 0) > self.interval
+        )
+        self._trigger = Trigger(self.interval, at_end=logs_last)
+        if self._sink.resumed_at is None:
             self._logged_iter = runner.iter
-        elif self._records:
-            self._records.rewind(self._resumed_mark)
-        self._resumed_mark = None
+        self._sink.rewind(runner.iter)
         hub = runner.message_hub
         if hasattr(hub, 'keep_at_least'):
             whole = any(
                 each.get('window_size') == 'epoch' for each in runner.log_processor.custom_cfg
             )
-            hub.keep_at_least(max(self.interval, (self._length or 0) * whole))
+            hub.keep_at_least(max(self.interval, self._length or 0) if whole else self.interval)
 
     def after_train_iter(
         self, runner: RunnerLike, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
-        done = batch_idx + 1
-        if done % self.interval == 0 or (
-            done == self._length
-            and (not self.ignore_last or done <= self.interval or not self._by_epoch)
-        ):
-            self._log_window(runner, done, data_batch)
+        if self._trigger.due(batch_idx + 1, self._length or 0):
+            self._log_window(runner, batch_idx + 1, data_batch)
 
     def _take_window(self, runner: RunnerLike, step: int) -> dict[str, float]:
         steps, self._logged_iter = step - self._logged_iter, step
-        values = train_values(runner, steps)
+        values = train_values(runner.message_hub, steps)
         self._epoch_steps += steps
         sums = self._epoch_sums
         for key, value in values.items():
@@ -125,73 +127,47 @@ class LoggerHook(Hook):
         samples = self._mean_samples(step - self._logged_iter, done == self._length)
         values = self._take_window(runner, step)
         if self._window:
-            values = train_values(runner, self._window)
+            values = train_values(runner.message_hub, self._window)
         if runner.log_processor.custom_cfg:
             values.update(self._custom(runner, done))
-        if self._records is None:
+        if not self._writes:
             return
         if self._forwards:
             self._forward(runner, 'train', {**values, 'epoch': epoch, 'iter': step}, step)
-        eta_s = runner.message_hub.get_info('eta')
-        self._backlog.append((step, epoch, done, values, samples, eta_s))
-        # Windows that come faster than anyone reads are written together, at a third of the cost.
-        if perf_counter() < self._quiet_until:
-            runner.logger.deferred = self._write_backlog
-        else:
-            self._write_backlog()
+        title = f'Epoch {epoch}/{runner.max_epochs}' if self._by_epoch else 'Step'
+        self._write(runner, f'{title} [{done}/{self._length}]', 'train', step, values, samples)
 
     def _mean_samples(self, steps: int, ends_epoch: bool) -> float:
         """Samples in a step, on one rank. An epoch's last batch may be short."""
-        return self._samples - self._short_by * (ends_epoch and self._by_epoch) / steps
+        return (
+            self._samples - self._short_by / steps
+            if ends_epoch and self._by_epoch
+            else self._samples
+        )
 
-    def _write_backlog(self) -> None:
-        runner, backlog, self._backlog = self._runner, self._backlog, []
-        if not backlog or self._records is None:
-            return
-        lines, records, memory_mb, epochs = [], [], peak_memory_mb(), runner.max_epochs
-        for step, epoch, done, values, samples, eta_s in backlog:
-            records.append(self._record('train', step, epoch, values, samples, memory_mb, eta_s))
-            title = f'Epoch {epoch}/{epochs}' if self._by_epoch else 'Step'
-            lines.append(f'{title} [{done}/{self._length}]  {self._text(values, records[-1])}')
-        self._records.write(*records)
-        runner.logger.info('\n'.join(lines), extra={'stamp_each_line': True})
-        if hasattr(runner.logger, 'deferred'):
-            self._quiet_until = perf_counter() + _QUIET_S
-
-    def _record(
+    def _write(
         self,
-        kind: str,
+        runner: RunnerLike,
+        title: str,
+        kind: Kind,
         step: int,
-        epoch: int,
         values: dict[str, float],
         samples: float,
-        memory_mb: float,
-        eta_s: float | None,
-    ) -> dict[str, Any]:
-        step_s, ranks = values.get('time'), self._runner.world_size
-        return {
-            'format': 1,
-            'kind': kind,
-            'iter': step,
-            'epoch': epoch,
-            **values,
-            'samples_per_s': samples * ranks / step_s if samples and step_s else None,
-            'memory_mb': memory_mb,
-            'eta_s': eta_s,
-        }
+    ) -> None:
+        record = train_record(runner, self._device, kind, step, values, samples)
+        self._sink.write(record)
+        parts = [title, *(f'{key}: {self._number(key, value)}' for key, value in values.items())]
+        if record.samples_per_s:
+            parts.append(f'samples/s: {record.samples_per_s:.0f}')
+        parts.append(f'memory: {record.memory_mb:.0f} MB')
+        if record.eta_s is not None:
+            parts.append(f'eta: {timedelta(seconds=int(record.eta_s))}')
+        runner.logger.info('  '.join(parts))
 
-    def _text(self, values: dict[str, float], record: dict[str, Any]) -> str:
-        digits = self._digits
-        parts = [
-            f'{key}: {value:.3e}' if key.endswith('lr') else f'{key}: {value:.{digits}f}'
-            for key, value in values.items()
-        ]
-        if record['samples_per_s']:
-            parts.append(f'samples/s: {record["samples_per_s"]:.0f}')
-        parts.append(f'memory: {record["memory_mb"]:.0f} MB')
-        if record['eta_s'] is not None:
-            parts.append(f'eta: {_clock(record["eta_s"])}')
-        return '  '.join(parts)
+    def _number(self, name: str, value: float) -> str:
+        """A rate of the user's own, such as `head_lr`, would otherwise show as 0.0000."""
+        small = 0 < abs(value) < 10**-self._digits and not name.endswith('time')
+        return f'{value:.3e}' if small or is_rate(name) else f'{value:.{self._digits}f}'
 
     def _custom(self, runner: RunnerLike, done: int) -> dict[str, float]:
         """The statistics that `log_processor.custom_cfg` asks for."""
@@ -212,18 +188,14 @@ class LoggerHook(Hook):
         runner.visualizer.add_scalars(values, step=step, file_path=f'{runner.timestamp}.json')
 
     def after_train_epoch(self, runner: RunnerLike) -> None:
-        self._write_backlog()
         if runner.iter > self._logged_iter:
             self._take_window(runner, runner.iter)
         steps, sums = self._epoch_steps, self._epoch_sums
         self._epoch_steps, self._epoch_sums = 0, {}
-        if steps and self._by_epoch and self._records:
+        if steps and self._by_epoch and self._writes:
             values = {key: total / steps for key, total in sums.items()}
-            samples, eta_s = self._mean_samples(steps, True), runner.message_hub.get_info('eta')
-            place = ('epoch', runner.iter, runner.epoch + 1)
-            record = self._record(*place, values, samples, peak_memory_mb(), eta_s)
-            runner.logger.info(f'Epoch {runner.epoch + 1} done  {self._text(values, record)}')
-            self._records.write(record)
+            title, samples = f'Epoch {runner.epoch + 1} done', self._mean_samples(steps, True)
+            self._write(runner, title, 'epoch', runner.iter, values, samples)
 
     def _before_epoch(self, runner: RunnerLike, mode: str = 'train') -> None:
         self._eval_began = self._eval_logged = perf_counter()
@@ -232,7 +204,7 @@ class LoggerHook(Hook):
         self, runner: RunnerLike, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
         """A sign of life in a long evaluation."""
-        if (batch_idx + 1) % self.interval == 0 and perf_counter() - self._eval_logged > 5:
+        if Trigger(self.interval).due(batch_idx + 1, 0) and perf_counter() - self._eval_logged > 5:
             self._eval_logged = perf_counter()
             runner.logger.info(f'Evaluating [{batch_idx + 1} batches]')
 
@@ -244,12 +216,10 @@ class LoggerHook(Hook):
     def after_test_epoch(self, runner: RunnerLike, metrics: Any = None) -> None:
         self._log_metrics(runner, 'test', metrics or {})
 
-    def _log_metrics(self, runner: RunnerLike, phase: str, metrics: dict[str, Any]) -> None:
-        if self._records is None:
+    def _log_metrics(self, runner: RunnerLike, phase: Kind, metrics: dict[str, Any]) -> None:
+        if not self._writes:
             return
-        self._write_backlog()
-        trains = runner._train_loop is not None and not isinstance(runner._train_loop, dict)
-        epoch, step = (runner.epoch, runner.iter) if trains else (0, 0)
+        epoch, step = progress_of(runner)
         scalars, seconds = scalars_of(metrics), perf_counter() - self._eval_began
         shown = {**metrics, **{key: f'{value:.{self._digits}f}' for key, value in scalars.items()}}
         text = '  '.join(f'{key}: {value}' for key, value in shown.items())
@@ -257,18 +227,14 @@ class LoggerHook(Hook):
             'Test' if phase == 'test' else f'Validation at step {step}' if step else 'Validation'
         )
         runner.logger.info(f'{title}  {text}  ({seconds:.1f} s)')
-        place = {'format': 1, 'kind': phase, 'iter': step, 'epoch': epoch, 'duration_s': seconds}
-        self._records.write({**place, **metrics, **scalars, **place})
+        self._sink.write(Record(phase, step, epoch, {**metrics, **scalars}, duration_s=seconds))
         if self._forwards:
             by_epoch = self.log_metric_by_epoch and runner.log_processor.by_epoch
             self._forward(runner, phase, scalars, epoch if by_epoch else step)
 
     def after_run(self, runner: RunnerLike) -> None:
-        if self._records is None:
-            return
-        self._write_backlog()
-        self._records.close()
-        if not self.out_dir:
+        self._sink.close()
+        if not (self.out_dir and self._writes):
             return
         target = os.path.join(self.out_dir, os.path.basename(runner.work_dir), runner.timestamp)
         runner.logger.info(f'Copying the logs to {redact_text(target)}.')
@@ -280,15 +246,11 @@ class LoggerHook(Hook):
                     path.unlink()
 
     def on_exception(self, runner: RunnerLike, exception: BaseException) -> None:
-        if self._records:
-            self._write_backlog()
-            self._records.close()
+        self._sink.close()
 
     def state_dict(self) -> dict[str, Any]:
-        if self._backlog:
-            self._write_backlog()
         return {
-            'mark': self._resumed_mark or (self._records.mark() if self._records else None),
+            'mark': self._sink.mark(),
             'logged_iter': self._logged_iter,
             'epoch_steps': self._epoch_steps,
             'epoch_sums': self._epoch_sums,
@@ -296,6 +258,6 @@ class LoggerHook(Hook):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if not self._began:
-            self._resumed_mark = state['mark'] or {'folder': '', 'size_bytes': 0}
+            self._sink.resumed_at = state['mark'] or Mark(folder='', size_bytes=0)
         self._logged_iter, self._epoch_steps = state['logged_iter'], state['epoch_steps']
         self._epoch_sums = dict(state['epoch_sums'])

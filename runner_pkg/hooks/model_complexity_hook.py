@@ -7,8 +7,9 @@ from torch import nn
 
 from runner_pkg.config.values import whole_number
 from runner_pkg.data.batches import count_samples
+from runner_pkg.devices.device import Device
 from runner_pkg.distributed import comm
-from runner_pkg.hooks.base import Hook, RunnerLike
+from runner_pkg.hooks.base import Hook, RunnerLike, learner_of
 from runner_pkg.models.side_pass import arguments_for, bare_model, is_lazy, undisturbed
 from runner_pkg.profiling.owner import claim, release
 from runner_pkg.registry import HOOKS
@@ -35,7 +36,7 @@ class ModelComplexityHook(Hook):
     def before_train_iter(self, runner: RunnerLike, batch_idx: int, data_batch: Any = None) -> None:
         if not self._due:
             return
-        model = bare_model(runner)
+        model = bare_model(learner_of(runner))
         if is_lazy(model):  # its weights must come from the first real step
             return
         self._due = False
@@ -45,16 +46,18 @@ class ModelComplexityHook(Hook):
         with self.never_fatal(runner, 'count FLOPs'), undisturbed(model):
             from runner_pkg.profiling.complexity import measure
 
-            self.complexity = measure(model, *arguments_for(runner, data_batch))
+            self.complexity = measure(model, *arguments_for(learner_of(runner), data_batch))
             say(_report(self.complexity, count_samples(data_batch), self.depth))
         if self.profile:
             with self.never_fatal(runner, 'profile a forward pass'), undisturbed(model):
-                say(self._profile(model, *arguments_for(runner, data_batch)))
+                say(self._profile(model, *arguments_for(learner_of(runner), data_batch)))
 
     def _profile(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-        on_gpu = any(weight.is_cuda for weight in model.parameters())
+        on_gpu = Device.of(model).is_gpu
         kinds = torch.profiler.ProfilerActivity
-        profiler = torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA][: 1 + on_gpu])
+        profiler = torch.profiler.profile(
+            activities=[kinds.CPU, kinds.CUDA] if on_gpu else [kinds.CPU]
+        )
         # The block below always stops it, which leaves nothing to do at interpreter exit.
         claim(self, lambda: None)
         try:

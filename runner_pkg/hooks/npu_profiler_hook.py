@@ -7,12 +7,17 @@ from typing import Any
 from runner_pkg.config.values import whole_number
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError
-from runner_pkg.filesystem.outputs import make_folder, path_argument, under_work_dir
-from runner_pkg.hooks.base import Hook, RunnerLike
+from runner_pkg.filesystem.outputs import make_folder, path_argument
+from runner_pkg.hooks.base import (
+    Hook,
+    RunnerLike,
+    is_training,
+    mark_profiled,
+)
 from runner_pkg.profiling import npu_output
 from runner_pkg.profiling.npu_options import Options, profiler_api, torch_npu
 from runner_pkg.profiling.owner import claim, release
-from runner_pkg.profiling.ranges import profiled
+from runner_pkg.profiling.window import Window
 from runner_pkg.registry import HOOKS
 
 
@@ -21,7 +26,7 @@ class NPUProfilerHook(Hook):
     """Profiles steps `begin` to `end - 1` of this run on every rank, and logs a summary."""
 
     priority = 'VERY_LOW'
-    timeline_line = 'profiling'
+    timeline_phase = 'profiling'
 
     def __init__(
         self,
@@ -42,6 +47,7 @@ class NPUProfilerHook(Hook):
         self.end = whole_number('end', end, least=0)
         if self.begin >= self.end:
             raise ConfigError(f'end ({end}) must be above begin ({begin}). Raise end.')
+        self.window = Window(False, self.end - self.begin, self.begin)
         self.result_path = result_path
         self.exit_after_profiling = exit_after_profiling
         self.use_e2e_profiler = use_e2e_profiler
@@ -64,14 +70,14 @@ class NPUProfilerHook(Hook):
         self._older_output: set[Path] = set()
 
     def before_run(self, runner: RunnerLike) -> None:
-        if not _is_training(runner):
+        if not is_training(runner):
             return
-        if self.end > runner.max_iters:
+        if self.window.end > runner.max_iters:
             raise ConfigError(
                 f'NPUProfilerHook: end is {self.end}, but the run has {runner.max_iters} steps. '
                 'Lower end.'
             )
-        self._folder = make_folder('result_path', under_work_dir(runner, self._folder))
+        self._folder = make_folder('result_path', Path(runner.work_dir, self._folder).absolute())
         if self._api is None and self.options != Options():
             runner.logger.warning(
                 'This torch_npu has only torch_npu.npu.profile, which ignores profiler_level, '
@@ -86,7 +92,7 @@ class NPUProfilerHook(Hook):
         self._first_iter, self._recorded = runner.iter, 0
 
     def before_train_iter(self, runner: RunnerLike, batch_idx: int, data_batch: Any = None) -> None:
-        if runner.iter - self._first_iter == self.begin - self._warmup:
+        if self.window.opens_at(runner.iter - self._first_iter + self._warmup):
             self._start(runner)
 
     def after_train_iter(
@@ -96,11 +102,11 @@ class NPUProfilerHook(Hook):
             return
         done = runner.iter + 1 - self._first_iter
         self._recorded = done - self.begin
-        if done == self.end:
+        if done == self.window.end:
             runner.logger.info('NPUProfilerHook is parsing the profile, which can take minutes.')
         if self._api is not None:
             self.profiler.step()
-        if done >= self.end:
+        if done >= self.window.end:
             self._stop(runner)
             if self.exit_after_profiling:
                 if not hasattr(runner, 'halt'):
@@ -109,9 +115,9 @@ class NPUProfilerHook(Hook):
 
     def after_train(self, runner: RunnerLike) -> None:
         self._stop(runner)
-        if self._recorded < self.end - self.begin:
+        if self._recorded < self.window.times:
             runner.logger.warning(
-                f'NPUProfilerHook recorded {self._recorded} of {self.end - self.begin} steps: '
+                f'NPUProfilerHook recorded {self._recorded} of {self.window.times} steps: '
                 f'this run ended after {runner.iter - self._first_iter}, and end is {self.end}.'
             )
 
@@ -120,7 +126,7 @@ class NPUProfilerHook(Hook):
 
     def _start(self, runner: RunnerLike) -> None:
         claim(self, lambda: self._stop(runner))
-        self._folder = under_work_dir(runner, self._folder)
+        self._folder = Path(runner.work_dir, self._folder).absolute()
         self._older_output = self._output()
         with self.never_fatal(runner, 'start the profiler'):
             if self._api is None:
@@ -129,11 +135,11 @@ class NPUProfilerHook(Hook):
                 )
             else:
                 profiler = self.options.profiler(
-                    self._api, self._folder, _worker(), self._warmup, self.end - self.begin
+                    self._api, self._folder, _worker(), self._warmup, self.window.times
                 )
             profiler.__enter__()
             self.profiler = profiler
-            profiled(runner, True)
+            mark_profiled(runner, True)
         if self.profiler is None:
             release(self)
 
@@ -147,7 +153,7 @@ class NPUProfilerHook(Hook):
                 self._report(runner)
         finally:
             release(self)
-            profiled(runner, False)
+            mark_profiled(runner, False)
 
     def _output(self) -> set[Path]:
         pattern = '*' if self._api is None else f'{_worker()}_*_ascend_pt'
@@ -175,11 +181,3 @@ class NPUProfilerHook(Hook):
 
 def _worker() -> str:
     return f'rank{comm.rank()}'
-
-
-def _is_training(runner: RunnerLike) -> bool:
-    """mmengine's Runner has no `phase`; its train loop stays a dict until it trains."""
-    phase = getattr(runner, 'phase', None)
-    if isinstance(phase, str):
-        return phase == 'train'
-    return not isinstance(runner._train_loop, dict | None)

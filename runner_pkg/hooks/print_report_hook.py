@@ -5,10 +5,15 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mmengine.runner import IterBasedTrainLoop
+
 from runner_pkg.config.values import whole_number
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError, suggest
-from runner_pkg.hooks.base import Hook, RunnerLike
+from runner_pkg.hooks.base import (
+    Hook,
+    RunnerLike,
+)
 from runner_pkg.logs.values import scalars_of, train_values
 from runner_pkg.loops.triggers import Trigger
 from runner_pkg.registry import HOOKS
@@ -63,8 +68,6 @@ class PrintReportHook(Hook):
         self._row_iter, self._earlier_s = state['row_iter'], state['elapsed_s']
 
     def before_train(self, runner: RunnerLike) -> None:
-        from mmengine.runner import IterBasedTrainLoop
-
         if self.by_epoch is None:
             self.by_epoch = not isinstance(runner.train_loop, IterBasedTrainLoop)
         interval = self.interval or (1 if self.by_epoch else _DEFAULT_STEPS)
@@ -115,7 +118,7 @@ class PrintReportHook(Hook):
         return self._earlier_s + (0 if self._began is None else time.monotonic() - self._began)
 
     def _take_row(self, runner: RunnerLike, epoch: int, done: int) -> None:
-        values = train_values(runner, max(done - self._row_iter, 1))
+        values = train_values(runner.message_hub, max(done - self._row_iter, 1))
         self._row = {f'train/{key}': value for key, value in values.items()}
         self._row.update(epoch=epoch, iter=done, elapsed_time=self._elapsed_s())
         self._row_iter = done
@@ -126,8 +129,6 @@ class PrintReportHook(Hook):
         self._row, self._metrics = {}, {}
         if comm.rank() != 0:
             return
-        if hasattr(runner.logger, 'catch_up'):
-            runner.logger.catch_up()
         values = [_find(entry, known) for entry in self.entries]
         rows = self._rows_below_header % _ROWS_PER_HEADER
         if rows == 0:

@@ -12,11 +12,12 @@ from torch.profiler import ProfilerAction, ProfilerActivity
 
 from runner_pkg.config.values import whole_number
 from runner_pkg.data.batches import length_of
+from runner_pkg.devices.device import has_gpu
 from runner_pkg.distributed import comm
 from runner_pkg.distributed.wrappers import unwrap
 from runner_pkg.errors import ConfigError, InputError, suggest
 from runner_pkg.filesystem import files
-from runner_pkg.hooks.base import Hook, RunnerLike
+from runner_pkg.hooks.base import Hook, RunnerLike, timeline_of
 from runner_pkg.profiling import handlers
 from runner_pkg.profiling.owner import ProfilerBusy
 from runner_pkg.profiling.recording import Cycle, Recording
@@ -36,8 +37,8 @@ class ProfilerHook(Hook):
     """mmengine's arguments, and `start`, `every`, `phase`, `with_modules` and the caps."""
 
     priority = 'VERY_LOW'
-    timeline_line = 'profiling'
-    light = True
+    timeline_phase = 'profiling'
+    host_only = True
 
     def __init__(
         self,
@@ -65,7 +66,7 @@ class ProfilerHook(Hook):
             raise ConfigError('this build of torch has no Kineto, which its profiler needs.')
         if phase not in PHASES:
             raise ConfigError(f"there is no phase '{phase}'.{suggest(phase, PHASES)}")
-        if activity_with_cuda and not activity_with_cpu and not torch.cuda.is_available():
+        if activity_with_cuda and not activity_with_cpu and not has_gpu():
             raise ConfigError('there is no GPU to profile. Set activity_with_cpu=True.')
         handlers.check(on_trace_ready)
         self.window = Window(by_epoch, profile_times, start, every, schedule, max_steps)
@@ -74,10 +75,9 @@ class ProfilerHook(Hook):
         self.max_traces = whole_number('max_traces', max_traces)
         self.max_memory_mb = whole_number('max_memory_mb', max_memory_mb)
         self.with_modules = with_modules
-        self.activities = [ProfilerActivity.CPU] * activity_with_cpu
-        self.activities += [ProfilerActivity.CUDA] * (
-            activity_with_cuda and torch.cuda.is_available()
-        )
+        self.activities = [ProfilerActivity.CPU] if activity_with_cpu else []
+        if activity_with_cuda and has_gpu():
+            self.activities.append(ProfilerActivity.CUDA)
         self._options = {
             'activities': self.activities,
             'record_shapes': record_shapes,
@@ -124,14 +124,8 @@ class ProfilerHook(Hook):
             return
         self._applies = True
         if self.phase == 'train':
-            name = 'max_epochs' if self.by_epoch else 'max_iters'
-            end = self.window.start + max(
-                self.profile_times, self.window.first_cycle * (not self.by_epoch)
-            )
-            if end > getattr(runner, name):
-                raise InputError(
-                    f'ProfilerHook: its window ends at {end}, past {name}={getattr(runner, name)}.'
-                )
+            limit = runner.max_epochs if self.by_epoch else runner.max_iters
+            self.window.check_fits('ProfilerHook', limit)
         handler = self._parse_trace_config(runner)
         if self.json_trace_path:
             files.check_writable(Path(self.json_trace_path).parent, 'ProfilerHook json_trace_path')
@@ -142,7 +136,7 @@ class ProfilerHook(Hook):
         if not self.activities:
             runner.logger.warning('ProfilerHook has no activity to record.')
         self.profiler = Recording(
-            runner,
+            timeline_of(runner),
             self._plan,
             self._options,
             lambda cycle: self._ready(runner, cycle, handler),
@@ -195,7 +189,9 @@ class ProfilerHook(Hook):
             return
         self._cycles += bool(cycle.steps)
         self._kept.append([])
-        jobs = [self._save_named] * bool(self.json_trace_path) + [handler] * bool(cycle.steps)
+        jobs: list[Callable[[Cycle], None]] = [self._save_named] if self.json_trace_path else []
+        if cycle.steps:
+            jobs.append(handler)
         for job in jobs:
             try:
                 job(cycle)
@@ -209,7 +205,9 @@ class ProfilerHook(Hook):
         if cycle.steps:
             steps = f'{self.phase} steps {cycle.first_step} to {cycle.first_step + cycle.steps - 1}'
             paths = ' and '.join(map(str, self._kept[-1]))
-            runner.logger.info(f'Profiled {steps}.' + f' Trace: {paths}' * bool(paths))
+            runner.logger.info(
+                f'Profiled {steps}. Trace: {paths}' if paths else f'Profiled {steps}.'
+            )
 
     def before_train(self, runner: RunnerLike) -> None:
         self._first_iter, self._first_epoch = runner.iter, runner.epoch
@@ -231,7 +229,7 @@ class ProfilerHook(Hook):
         self._guarded(runner, self.profiler.restart_if_empty)
         self._guarded(runner, self.profiler.__enter__)
 
-    def _steps_left(self, runner: Any, mode: str) -> float:
+    def _steps_left(self, runner: RunnerLike, mode: str) -> float:
         if mode == 'train' and runner.max_epochs == 1:
             return int(runner.max_iters - runner.iter)
         loop = getattr(runner, f'{mode}_loop')
@@ -256,11 +254,7 @@ class ProfilerHook(Hook):
             return
         self._eval_steps += mode != 'train'
         count = runner.iter + 1 - self._first_iter if mode == 'train' else self._eval_steps
-        end = (
-            math.inf
-            if self.by_epoch or self.window.every
-            else self.window.start + self.window.length
-        )
+        end = self.window.end
         if count > end:
             return
         if count < end and self.profiler.recording:
@@ -316,6 +310,8 @@ class ProfilerHook(Hook):
         if self.phase == 'train' and not self.done:
             self._guarded(runner, self.profiler.restart_if_empty)
             self.profiler.open_span()
+
+    before_test, after_test = before_val, after_val
 
     def _export_chrome_trace(self, runner: RunnerLike) -> None:
         """Stop for good, and export what is recorded."""

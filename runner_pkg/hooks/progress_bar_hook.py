@@ -137,9 +137,13 @@ class ProgressBarHook(Hook):
         parts = [f'{1 / step_s:.1f} steps/s' if step_s <= 1 else f'{step_s:.1f} s/step']
         eta_s = None if stage.total is None else step_s * max(stage.total - stage.done, 0)
         if stage is self._train:
+            if eta_s:  # the log's own, which counts the validations to come
+                eta_s = runner.message_hub.get_info('eta', eta_s)
             unread = stage.done - self._loss_read_at
             if unread >= (1 if stage.done == stage.total else self.interval):
-                self._loss = train_values(runner, self.interval, all_ranks=False).get('loss')
+                self._loss = train_values(runner.message_hub, self.interval, all_ranks=False).get(
+                    'loss'
+                )
                 self._loss_read_at = stage.done
             if self._loss is not None:
                 parts.insert(0, f'loss {self._loss:.4g}')

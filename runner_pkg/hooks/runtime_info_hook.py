@@ -3,10 +3,12 @@
 from typing import Any
 
 import torch
-from mmengine.optim import OptimWrapper
 
-from runner_pkg.hooks.base import Hook, RunnerLike
-from runner_pkg.logs.history import is_scalar
+from runner_pkg.hooks.base import (
+    Hook,
+    RunnerLike,
+)
+from runner_pkg.logs.history import History, is_scalar
 from runner_pkg.registry import HOOKS
 
 
@@ -15,11 +17,11 @@ class RuntimeInfoHook(Hook):
     """mmengine's, less the read of each loss from the device on each step."""
 
     priority = 'VERY_HIGH'
-    light = True
+    host_only = True
 
     def __init__(self) -> None:
-        self._updates: dict[str, Any] = {}
-        self._outer_stage: str | None = None
+        self._histories: dict[str, History] = {}
+        self._outer_stages: list[str | None] = []
 
     def before_run(self, runner: RunnerLike) -> None:
         info = {'cfg': runner.cfg.pretty_text, 'experiment_name': runner.experiment_name}
@@ -34,41 +36,35 @@ class RuntimeInfoHook(Hook):
         if metainfo is not None:
             hub.update_info('dataset_meta', metainfo)
         self._info = hub.runtime_info
-        self._updates.clear()
-        # The usual case is spared a call of `get_lr` in each step.
-        wrapper = runner.optim_wrapper
-        self._one_rate = type(wrapper) is OptimWrapper and wrapper.get_lr().keys() == {'lr'}
+        self._histories.clear()
 
     def before_train_epoch(self, runner: RunnerLike) -> None:
         self._info['epoch'] = runner.epoch
 
     def before_train_iter(self, runner: RunnerLike, batch_idx: int, data_batch: Any = None) -> None:
         self._info['iter'] = runner.iter
-        updates = self._updates
-        if self._one_rate:
-            rate = runner.optim_wrapper.optimizer.param_groups[0]['lr']
-            (updates.get('lr') or self._first(runner, 'lr', rate))(rate)
-            return
         for name, rates in runner.optim_wrapper.get_lr().items():
-            (updates.get(name) or self._first(runner, name, rates[0]))(rates[0])
+            self._history(runner, name, rates[0]).update(rates[0])
 
     def after_train_iter(
         self, runner: RunnerLike, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
-        updates = self._updates
+        step = runner.iter + 1
         for name, value in outputs.items() if outputs else ():
             if isinstance(value, torch.Tensor):
                 # A loss is a new tensor each step. Anything else may be changed in place later.
                 value = value.detach() if value.requires_grad else value.detach().clone()
-            (updates.get(name) or self._first(runner, name, value))(value)
+            self._history(runner, name, value).update(value, step=step)
 
-    def _first(self, runner: RunnerLike, name: str, value: Any) -> Any:
-        if not is_scalar(value):
-            raise TypeError(
-                f"train_step gave '{name}', which is not a single number: {value!r:.80}"
-            )
-        self._updates[name] = runner.message_hub.history(f'train/{name}').update
-        return self._updates[name]
+    def _history(self, runner: RunnerLike, name: str, value: object) -> History:
+        """The first value of each name is checked."""
+        if name not in self._histories:
+            if not is_scalar(value):
+                raise TypeError(
+                    f"train_step gave '{name}', which is not a single number: {value!r:.80}"
+                )
+            self._histories[name] = runner.message_hub.history(f'train/{name}')
+        return self._histories[name]
 
     def after_train(self, runner: RunnerLike) -> None:
         runner.message_hub.pop_info('loop_stage')
@@ -80,7 +76,7 @@ class RuntimeInfoHook(Hook):
         self._enter(runner, 'test')
 
     def _enter(self, runner: RunnerLike, stage: str) -> None:
-        self._outer_stage = runner.message_hub.get_info('loop_stage')
+        self._outer_stages.append(runner.message_hub.get_info('loop_stage'))
         runner.message_hub.update_info('loop_stage', stage)
 
     def after_val_epoch(self, runner: RunnerLike, metrics: Any = None) -> None:
@@ -93,7 +89,7 @@ class RuntimeInfoHook(Hook):
 
     def after_val(self, runner: RunnerLike) -> None:
         runner.message_hub.pop_info('loop_stage')
-        if self._outer_stage:
-            runner.message_hub.update_info('loop_stage', self._outer_stage)
+        if self._outer_stages and (outer := self._outer_stages.pop()):
+            runner.message_hub.update_info('loop_stage', outer)
 
     after_test = after_val

@@ -1,21 +1,17 @@
 """Ends training once a metric is good enough."""
 
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from runner_pkg.config.values import whole_number
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError, suggest
+from runner_pkg.evaluation.direction import rule_for
 from runner_pkg.hooks.base import Hook, RunnerLike
 from runner_pkg.logs.values import scalars_of, train_values
+from runner_pkg.loops.triggers import Trigger
 from runner_pkg.registry import HOOKS
-
-_RULES = {
-    'less': re.compile(r'loss|error|perplexity|\b(mse|mae|rmse|wer)\b', re.IGNORECASE),
-    'greater': re.compile(r'acc|top\d|auc|auroc|precision|recall|f1|iou|dice|map\b', re.IGNORECASE),
-}
 
 
 @HOOKS.register_module()
@@ -33,15 +29,9 @@ class StopByThresholdHook(Hook):
             raise ConfigError(f"monitor must be a name such as 'accuracy/top1', not {monitor!r}.")
         if not isinstance(threshold, int | float) or not math.isfinite(threshold):
             raise ConfigError(f'threshold must be a finite number, not {threshold!r}.')
-        rule = rule or next((name for name in _RULES if _RULES[name].search(monitor)), None)
-        if rule not in tuple(_RULES):
-            raise ConfigError(
-                f"rule must be 'greater' or 'less', to say which way {monitor!r} improves; "
-                f'it is {rule!r}.'
-            )
         self.monitor = monitor
         self.threshold = threshold
-        self.rule = rule
+        self.rule = rule_for(monitor, rule)
         self.interval = whole_number('interval', interval)
         self._on_train = monitor.startswith('train/')
         self._training = self._stopped = False
@@ -68,8 +58,8 @@ class StopByThresholdHook(Hook):
     def after_train_iter(
         self, runner: RunnerLike, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
-        if self._on_train and (runner.iter + 1) % self.interval == 0:
-            self._observe(runner, 'train/', train_values(runner, self.interval))
+        if self._on_train and Trigger(self.interval).due(runner.iter + 1, runner.max_iters):
+            self._observe(runner, 'train/', train_values(runner.message_hub, self.interval))
 
     def after_val_epoch(self, runner: RunnerLike, metrics: Mapping[str, Any] | None = None) -> None:
         if self._training and not self._on_train:

@@ -6,8 +6,8 @@ from typing import Any
 from runner_pkg.config.values import whole_number
 from runner_pkg.distributed.wrappers import unwrap
 from runner_pkg.errors import ConfigError
-from runner_pkg.evaluation import scores
-from runner_pkg.hooks.base import Hook, RunnerLike
+from runner_pkg.evaluation.direction import is_better, rule_for, score_to_rank_by
+from runner_pkg.hooks.base import Hook, RunnerLike, ask_for_save
 from runner_pkg.logs.values import scalars_of
 from runner_pkg.registry import HOOKS
 from runner_pkg.state import weights
@@ -25,7 +25,7 @@ class TopKCheckpointHook(Hook):
         self, monitor: str, k: int = 3, rule: str | None = None, load_best: bool = False
     ) -> None:
         self.monitor, self.k, self.load_best = monitor, whole_number('k', k), load_best
-        self.rule = scores.rule_for(monitor, rule)
+        self.rule = rule_for(monitor, rule)
         self.best: list[tuple[float, str]] = []
         self._training = False
 
@@ -37,9 +37,11 @@ class TopKCheckpointHook(Hook):
     def after_val_epoch(self, runner: RunnerLike, metrics: Any = None) -> None:
         if not self._training:
             return
-        score = scores.score_of(runner, scalars_of(metrics), self.monitor, 'monitor')
+        score = score_to_rank_by(
+            scalars_of(metrics), self.monitor, 'monitor', runner.logger.warning
+        )
         worst = self.best[-1][0] if len(self.best) >= self.k else None
-        if score is None or not scores.is_better(score, worst, self.rule):
+        if score is None or not is_better(score, worst, self.rule):
             return
         name = f'top_{self.monitor}_iter_{runner.iter}.pth'.replace('/', '_')
         ranked = [each for each in self.best if each[1] != name] + [(score, name)]
@@ -53,7 +55,7 @@ class TopKCheckpointHook(Hook):
             remove=[os.path.join(runner.work_dir, each) for _, each in ranked[self.k :]],
             meta={'epoch': runner.epoch, 'iter': runner.iter},
         )
-        scores.ask_for_save(runner, request, by_epoch=False)
+        ask_for_save(runner, request, by_epoch=False)
 
     def after_train(self, runner: RunnerLike) -> None:
         self._training = False

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -10,6 +10,13 @@ from mmengine.logging import HistoryBuffer
 
 KEPT = 1000
 READ_EVERY = 100
+
+
+class HistoryState(TypedDict):
+    values: torch.Tensor
+    counts: torch.Tensor
+    older: tuple[float, float, float, float]
+    seen: int
 
 
 class History(HistoryBuffer):  # type: ignore[misc]
@@ -24,36 +31,38 @@ class History(HistoryBuffer):  # type: ignore[misc]
         self.max_length = max_length
         self.seen = 0
         self.on_non_finite: Callable[[list[int]], None] | None = None
-        self._fresh: list[Any] = []
+        self._unread: list[Any] = []
+        self._unread_steps: list[int] = []
         self._values: list[float] = []
         self._counts: list[float] = []
         # Sum, count, least and greatest of the values that were dropped.
         self._older = (0.0, 0.0, math.inf, -math.inf)
 
     def __bool__(self) -> bool:
-        return bool(self._fresh or self._values)
+        return bool(self._unread or self._values)
 
-    def update(self, log_val: Any, count: int = 1) -> None:
-        fresh = self._fresh
-        fresh.append(log_val)
+    def update(self, log_val: Any, count: int = 1, step: int = 0) -> None:
+        """`step` is what `on_non_finite` hears, should the value be NaN or infinite."""
+        self._unread.append(log_val)
+        self._unread_steps.append(step)
         if count != 1:
-            self.settle()
+            self.read()
             self._counts[-1] = count
-        elif len(fresh) >= READ_EVERY:
-            self.settle()
+        elif len(self._unread) >= READ_EVERY:
+            self.read()
 
-    def settle(self) -> None:
-        """Read the waiting values. `on_non_finite` hears how far back each bad one lies."""
-        fresh = self._fresh
-        if not fresh:
+    def read(self) -> None:
+        """Turn the waiting values into numbers."""
+        if not self._unread:
             return
-        self._fresh = []
-        numbers = _as_floats(fresh)
+        numbers, steps = _as_floats(self._unread), self._unread_steps
+        self._unread, self._unread_steps = [], []
         self._values += numbers
         self._counts += [1] * len(numbers)
         self.seen += len(numbers)
         if self.on_non_finite and not math.isfinite(sum(numbers)):
-            self.on_non_finite([i for i, x in enumerate(numbers[::-1]) if not math.isfinite(x)])
+            pairs = zip(steps, numbers, strict=True)
+            self.on_non_finite([step for step, number in pairs if not math.isfinite(number)])
         if len(self._values) > 2 * self.max_length:
             self._older = self._totals(-self.max_length)
             del self._values[: -self.max_length], self._counts[: -self.max_length]
@@ -69,13 +78,13 @@ class History(HistoryBuffer):  # type: ignore[misc]
         )
 
     def current(self) -> float:
-        self.settle()
+        self.read()
         if not self._values:
             raise ValueError('The history is empty.')
         return self._values[-1]
 
     def mean(self, window_size: int | None = None) -> float:
-        self.settle()
+        self.read()
         if window_size is None or window_size >= self.seen > len(self._values):
             total, count, _, _ = self._totals()
             return total / count
@@ -84,11 +93,11 @@ class History(HistoryBuffer):  # type: ignore[misc]
         return sum(self._values[-window_size:]) / sum(self._counts[-window_size:])
 
     def min(self, window_size: int | None = None) -> float:
-        self.settle()
+        self.read()
         return self._totals()[2] if window_size is None else min(self._values[-window_size:])
 
     def max(self, window_size: int | None = None) -> float:
-        self.settle()
+        self.read()
         return self._totals()[3] if window_size is None else max(self._values[-window_size:])
 
     def statistics(self, method_name: str, *args: Any, **kwargs: Any) -> Any:
@@ -99,16 +108,16 @@ class History(HistoryBuffer):  # type: ignore[misc]
     # Statistics that users register read these two arrays.
     @property
     def _log_history(self) -> Any:
-        self.settle()
+        self.read()
         return np.array(self._values)
 
     @property
     def _count_history(self) -> Any:
-        self.settle()
+        self.read()
         return np.array(self._counts)
 
-    def __getstate__(self) -> dict[str, Any]:
-        self.settle()
+    def __getstate__(self) -> HistoryState:
+        self.read()
         return {
             'values': torch.tensor(self._values, dtype=torch.float64),
             'counts': torch.tensor(self._counts, dtype=torch.float64),
@@ -116,10 +125,11 @@ class History(HistoryBuffer):  # type: ignore[misc]
             'seen': self.seen,
         }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: HistoryState) -> None:
         if not vars(self):
             History.__init__(self)
-        self._fresh, self._older, self.seen = [], state['older'], state['seen']
+        self._unread, self._unread_steps = [], []
+        self._older, self.seen = state['older'], state['seen']
         self._values, self._counts = state['values'].tolist(), state['counts'].tolist()
 
 
@@ -136,5 +146,5 @@ def _as_floats(values: list[Any]) -> list[float]:
     return list(map(float, values))
 
 
-def is_scalar(value: Any) -> bool:
+def is_scalar(value: object) -> bool:
     return isinstance(value, int | float) or math.prod(getattr(value, 'shape', [0])) == 1

@@ -3,8 +3,7 @@
 import logging
 import os
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,20 +25,9 @@ _NOISE = (
 
 
 class _Format(logging.Formatter):
-    """Formats the time once a second: a log line is most of what a small step costs us."""
-
-    def __init__(self, pattern: str) -> None:
-        super().__init__()
-        self._pattern, self._second, self._stamp = pattern, 0, ''
-
     def format(self, record: logging.LogRecord) -> str:
-        if int(record.created) != self._second:
-            self._second = int(record.created)
-            self._stamp = time.strftime(self._pattern, time.localtime(self._second))
         level = '' if record.levelno == logging.INFO else f'{record.levelname}: '
-        text = f'{self._stamp} {level}{record.getMessage()}'
-        if hasattr(record, 'stamp_each_line'):
-            text = text.replace('\n', f'\n{self._stamp} ')
+        text = f'{self.formatTime(record, self.datefmt)} {level}{record.getMessage()}'
         return f'{text}\n{self.formatException(record.exc_info)}' if record.exc_info else text
 
 
@@ -49,26 +37,24 @@ class RunLogger(MMLogger):  # type: ignore[misc]
     def __init__(self, name: str, log_file: str, log_level: str | int) -> None:
         super().__init__(name)
         self.quiet = False
-        # Writes lines that someone is holding back. They go out before any other.
-        self.deferred: Callable[[], None] | None = None
         rank = comm.rank()
         if rank:
             log_file = os.path.join(os.path.dirname(log_file), f'errors_rank{rank}.log')
         self._log_file = log_file
         self.console = logging.StreamHandler(sys.stdout)
-        self.console.setFormatter(_Format('%H:%M:%S'))
+        self.console.setFormatter(_Format(datefmt='%H:%M:%S'))
         self.file = logging.FileHandler(log_file, 'a', 'utf-8', bool(rank), 'backslashreplace')
-        self.file.setFormatter(_Format('%Y-%m-%d %H:%M:%S'))
+        self.file.setFormatter(_Format(datefmt='%Y-%m-%d %H:%M:%S'))
         self.handlers: list[logging.Handler] = [self.console, self.file]
         for handler in self.handlers:
             handler.setLevel(logging.ERROR if rank else log_level)
         self._once = FilterDuplicateWarning()
 
     def findCaller(self, *args: Any, **kwargs: Any) -> tuple[str, int, str, None]:
+        """Our format shows no caller, so the stack need not be walked."""
         return '', 0, '', None
 
     def callHandlers(self, record: logging.LogRecord) -> None:
-        self.catch_up()
         level = record.levelno
         hidden = self.quiet and level < logging.WARNING or hasattr(record, 'file_only')
         if level == logging.WARNING:
@@ -78,11 +64,6 @@ class RunLogger(MMLogger):  # type: ignore[misc]
         for handler in self.handlers:
             if level >= handler.level and not (hidden and handler is self.console):
                 handler.handle(record)
-
-    def catch_up(self) -> None:
-        deferred, self.deferred = self.deferred, None
-        if deferred:
-            deferred()
 
     def reopen(self) -> None:
         """After an earlier run has closed the file. mmengine writes to its stream directly."""

@@ -1,24 +1,39 @@
 """mmengine's MessageHub, with our histories."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from mmengine.logging import MessageHub
 
-from runner_pkg.logs.history import KEPT, History, is_scalar
+from runner_pkg.logs.history import KEPT, History, HistoryState, is_scalar
 
 
 class RunHub(MessageHub):  # type: ignore[misc]
     def __init__(self, name: str, kept: int = KEPT) -> None:
         super().__init__(name)
         self.kept = kept
+        # Hears a key, and the steps at which its values were NaN or infinite, as they are read.
+        self.on_non_finite: Callable[[str, list[int]], None] | None = None
 
     def history(self, key: str, resumed: bool = True) -> History:
         if key not in self._log_scalars:
             self._log_scalars[key] = History(self.kept)
+            self._log_scalars[key].on_non_finite = partial(self._report, key)
             self._resumed_keys[key] = resumed
         history: History = self._log_scalars[key]
         return history
+
+    def _report(self, key: str, steps: list[int]) -> None:
+        if self.on_non_finite:
+            self.on_non_finite(key, steps)
+
+    def read_all(self) -> None:
+        """Read every value that is still a tensor on the device."""
+        for history in self._log_scalars.values():
+            if isinstance(history, History):
+                history.read()
 
     def keep_at_least(self, count: int) -> None:
         self.kept = max(self.kept, count)
@@ -33,9 +48,9 @@ class RunHub(MessageHub):  # type: ignore[misc]
             value = value.detach().clone()
         elif not isinstance(value, int | float):
             value = value.item()
-        self.history(key, resumed).update(value, count)
+        self.history(key, resumed).update(value, count, self._runtime_info.get('iter', -1) + 1)
 
-    def saved_scalars(self) -> dict[str, Any]:
+    def saved_scalars(self) -> dict[str, HistoryState]:
         return {
             key: history.__getstate__()
             for key, history in self._log_scalars.items()
@@ -46,7 +61,7 @@ class RunHub(MessageHub):  # type: ignore[misc]
         info = self._runtime_info
         return {key: info[key] for key in info if self._resumed_keys.get(key) and key != 'cfg'}
 
-    def restore(self, scalars: dict[str, Any], info: dict[str, Any]) -> None:
+    def restore(self, scalars: dict[str, HistoryState], info: dict[str, Any]) -> None:
         for key, state in scalars.items():
             self.history(key).__setstate__(state)
         for key, value in info.items():

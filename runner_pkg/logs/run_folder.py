@@ -4,60 +4,77 @@ import os
 import platform
 import sys
 import time
+from dataclasses import dataclass, field
 from importlib import metadata
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from runner_pkg import __version__
 from runner_pkg.distributed import comm
 from runner_pkg.filesystem import files
 from runner_pkg.logs.redact import redact_command
+from runner_pkg.logs.run_info import RunInfo
 
-FORMAT = 1
+
+@dataclass(frozen=True)
+class RunFolder:
+    """`continues` names the folders of the earlier runs that this one has resumed from."""
+
+    work_dir: Path
+    timestamp: str
+    experiment_name: str
+    continues: list[str] = field(default_factory=list)
+
+    @classmethod
+    def create(cls, work_dir: Path, name: str) -> 'RunFolder':
+        """A new folder in `work_dir`, with the same timestamp on every rank."""
+        files.check_writable(work_dir, 'work_dir')
+        work_dir.mkdir(parents=True, exist_ok=True)
+        stamp = comm.broadcast(_claim_timestamp(work_dir) if comm.rank() == 0 else '')
+        (work_dir / stamp).mkdir(exist_ok=True)
+        return cls(work_dir, stamp, f'{name}_{stamp}' if name else stamp)
+
+    @property
+    def path(self) -> Path:
+        return self.work_dir / self.timestamp
+
+    def describe(
+        self, config: str, masked_config: str, *, phase: str | None, seed: int, device: str
+    ) -> None:
+        """Write config.py and run.json. The environment's variables are in neither."""
+        if comm.rank() != 0:
+            return
+        with files.replacing(self.path / 'config.py') as file:
+            # It must load back equal, so its secrets stay in it, for its owner alone.
+            if config != masked_config:
+                os.fchmod(file.fileno(), 0o600)
+            file.write(config.encode())
+        versions = {name: _version(name) for name in ('torch', 'mmengine', 'numpy')}
+        info = RunInfo(
+            name=self.experiment_name,
+            phase=phase,
+            command=[_printable(word) for word in redact_command(sys.orig_argv)],
+            seed=seed,
+            device=device,
+            world_size=comm.world_size(),
+            versions={'python': platform.python_version(), 'runner_pkg': __version__, **versions},
+            platform=platform.platform(),
+            continues=self.continues,
+            config=_printable(masked_config),
+        )
+        files.write_json(self.path / 'run.json', info, indent=True)
 
 
-def create(work_dir: Path) -> str:
-    """Make a new run folder, and return its name, which is the same on every rank."""
-    files.check_writable(work_dir, 'work_dir')
-    work_dir.mkdir(parents=True, exist_ok=True)
+def _claim_timestamp(work_dir: Path) -> str:
+    """Runs that start within one second get a number each."""
     name = stamp = time.strftime('%Y%m%d_%H%M%S')
-    for attempt in count(2) if comm.rank() == 0 else ():
+    for attempt in count(2):
         try:
             (work_dir / name).mkdir()
             break
         except FileExistsError:
             name = f'{stamp}_{attempt:02}'
-    name = comm.broadcast(name)
-    (work_dir / name).mkdir(exist_ok=True)
     return name
-
-
-def describe(runner: Any) -> None:
-    """Write config.py and run.json. The environment's variables are in neither."""
-    if comm.rank() != 0:
-        return
-    folder = Path(runner.log_dir)
-    text, redacted = runner.cfg.pretty_text, runner.cfg.redacted_text
-    with files.replacing(folder / 'config.py') as file:
-        if text != redacted:  # it must load back equal, so its secrets stay, for its owner alone
-            os.fchmod(file.fileno(), 0o600)
-        file.write(text.encode())
-    versions = {name: _version(name) for name in ('torch', 'mmengine', 'numpy')}
-    info = {
-        'format': FORMAT,
-        'name': runner.experiment_name,
-        'phase': runner.phase,
-        'command': [_printable(word) for word in redact_command(sys.orig_argv)],
-        'seed': int(runner.seed),
-        'device': str(runner.device),
-        'world_size': runner.world_size,
-        'versions': {'python': platform.python_version(), 'runner_pkg': __version__, **versions},
-        'platform': platform.platform(),
-        'continues': runner.earlier_folders,
-        'config': _printable(redacted),
-    }
-    files.write_json(folder / 'run.json', info, indent=True)
 
 
 def _version(name: str) -> str:

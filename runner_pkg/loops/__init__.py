@@ -1,6 +1,18 @@
 """The training and evaluation loops, and the steps that they take. Importing registers them."""
 
 from runner_pkg.loops.evaluation import TestLoop, ValLoop
+from runner_pkg.loops.steps import Evaluated, ModelStep, PlainStep, Step, StepContext
 from runner_pkg.loops.train import EpochBasedTrainLoop, IterBasedTrainLoop, TrainLoop
 
-__all__ = ['EpochBasedTrainLoop', 'IterBasedTrainLoop', 'TestLoop', 'TrainLoop', 'ValLoop']
+__all__ = [
+    'EpochBasedTrainLoop',
+    'Evaluated',
+    'IterBasedTrainLoop',
+    'ModelStep',
+    'PlainStep',
+    'Step',
+    'StepContext',
+    'TestLoop',
+    'TrainLoop',
+    'ValLoop',
+]

@@ -3,95 +3,133 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import mmengine.runner as stock
 import torch
+from mmengine.evaluator import Evaluator
 
-from runner_pkg import compat
+from runner_pkg.compat.hooks import undo_evaluation
+from runner_pkg.compat.metrics import collecting_with
 from runner_pkg.data.stream import Stream
 from runner_pkg.distributed import comm, wrappers
-from runner_pkg.distributed.wrappers import unwrap
-from runner_pkg.loops import steps
+from runner_pkg.errors import RunError
+from runner_pkg.loops.host import LoopHost
+from runner_pkg.loops.steps import Evaluated, Step
+from runner_pkg.models.modes import evaluating
 from runner_pkg.registry import LOOPS
+
+
+@dataclass
+class _WeightedSum:
+    """It stays a tensor until the end, so that no batch waits for the device."""
+
+    total: torch.Tensor | float = 0.0
+    weight: int = 0
+
+    def add(self, value: torch.Tensor, weight: int) -> None:
+        self.total = self.total + (value.double() if value.is_cpu else value.float()) * weight
+        self.weight += weight
 
 
 class EvalLoop:
     phase: str
 
-    def __init__(self, runner: Any, dataloader: Any, evaluator: Any, fp16: bool = False) -> None:
+    def __init__(
+        self, runner: LoopHost, dataloader: Any, evaluator: Evaluator, fp16: bool = False
+    ) -> None:
         self.runner, self.fp16 = runner, fp16
+        self.step: Step = runner.step
         self.stream = Stream(dataloader, self.phase, runner.seed, runner.timeline)
         self.evaluator = evaluator
         metainfo = getattr(getattr(dataloader, 'dataset', None), 'metainfo', None)
         if metainfo is not None:
             self.evaluator.dataset_meta = metainfo
-        self._losses: defaultdict[str, list[Any]] = defaultdict(lambda: [0.0, 0])
+        self._losses: defaultdict[str, _WeightedSum] = defaultdict(_WeightedSum)
+        self._may_stop = True
+        self._running = False
 
     @property
     def dataloader(self) -> Any:
         return self.stream.loader
 
     def run(self) -> dict[str, Any]:
-        runner, phase = self.runner, self.phase
-        timeline = runner.timeline
-        with timeline.billing(timeline.validation):
-            runner.call_hook(f'before_{phase}')
-            runner.call_hook(f'before_{phase}_epoch')
-            runner.model.eval()
-            # Each rank has its own BatchNorm statistics; rank 0's are the ones that are saved.
-            wrappers.broadcast_state(unwrap(runner.model), only_buffers=True)
-            self._losses.clear()
-            try:
+        if self._running:
+            raise RunError(f'{self.phase}() was called from a hook of the same evaluation.')
+        self._running = True
+        # Inside a hook the state is not whole, so a stop waits for the end of the stage.
+        self._may_stop = not self.runner.in_hook
+        try:
+            with self.runner.timeline.during(self.runner.timeline.validation):
+                return self._evaluate()
+        finally:
+            self._running = False
+
+    def _evaluate(self) -> dict[str, Any]:
+        runner, phase, learner = self.runner, self.phase, self.step.learner
+        runner.call_hook(f'before_{phase}')
+        runner.call_hook(f'before_{phase}_epoch')
+        learner.model.eval()
+        # Each rank has its own BatchNorm statistics; rank 0's are the ones that are saved.
+        wrappers.broadcast_state(learner.module, only_buffers=True)
+        self._losses.clear()
+        try:
+            with evaluating(learner.loss):
                 count = self._run_batches()
-                if comm.world_size() > 1 or runner.stopper.wanted:
-                    runner.stopper.agree()
-            except BaseException:
-                for hook in reversed(runner.hooks):
-                    compat.undo_evaluation(hook)
-                for metric in self.evaluator.metrics:
-                    getattr(metric, 'results', []).clear()
-                self.stream.batch = 0
-                raise
-            metrics = self._metrics(count)
-            runner.call_hook(f'after_{phase}_epoch', metrics=metrics)
-            runner.call_hook(f'after_{phase}')
+            if self._may_stop:
+                runner.stopper.agree()
+        except BaseException:
+            self._abandon()
+            raise
+        metrics = self._metrics(count)
+        runner.call_hook(f'after_{phase}_epoch', metrics=metrics)
+        runner.call_hook(f'after_{phase}')
         return metrics
+
+    def _abandon(self) -> None:
+        for hook in reversed(self.runner.hooks):
+            undo_evaluation(hook)
+        for metric in self.evaluator.metrics:
+            getattr(metric, 'results', []).clear()
+        self.stream.batch = 0
+
+    @property
+    def _should_stop(self) -> bool:
+        return self._may_stop and self.runner.stopper.is_wanted
 
     @torch.no_grad()
     def _run_batches(self) -> int:
-        runner, stream, timeline = self.runner, self.stream, self.runner.timeline
-        sharded, count = wrappers.is_sharded(runner.model), 0
-        starting = timeline.line('validation', 'validation loader start')
-        batches = stream.batches(starting, timeline.line('validation', 'validation data'))
-        for batch in self._in_step(batches) if sharded else batches:
+        stream, timeline = self.stream, self.runner.timeline
+        sharded, count = wrappers.is_sharded(self.step.learner.model), 0
+        starting = timeline.phase('validation', 'validation loader start')
+        batches = stream.batches(starting, timeline.phase('validation', 'validation data'))
+        for batch in self._in_step_with_other_ranks(batches) if sharded else batches:
             count += self.run_iter(stream.batch - 1, batch)
-            if runner.monitor and timeline.since >= runner.monitor.due_at:
-                runner.monitor.keep_alive()
-            if runner.stopper.wanted and not sharded:
+            self.runner.keep_alive()
+            if self._should_stop and not sharded:
                 break
         return count
 
     def run_iter(self, batch_idx: int, batch: Any) -> int:
         runner, phase = self.runner, self.phase
         runner.call_hook(f'before_{phase}_iter', batch_idx=batch_idx, data_batch=batch)
-        samples, outputs, losses = self._forward(batch)
-        for name, values in losses.items():
-            for value, weight in values:
-                self._losses[name][0] += value.double() * weight if value.is_cpu else value * weight
-                self._losses[name][1] += weight
-        self.evaluator.process(data_samples=samples, data_batch=batch)
+        result = self._forward(batch)
+        for name, losses in result.losses.items():
+            for loss, weight in losses:
+                self._losses[name].add(loss, weight)
+        self.evaluator.process(data_samples=result.samples, data_batch=batch)
         runner.call_hook(
-            f'after_{phase}_iter', batch_idx=batch_idx, data_batch=batch, outputs=outputs
+            f'after_{phase}_iter', batch_idx=batch_idx, data_batch=batch, outputs=result.outputs
         )
-        return len(samples) if hasattr(samples, '__len__') else 1
+        return len(result.samples) if hasattr(result.samples, '__len__') else 1
 
-    def _forward(self, batch: Any) -> steps.Evaluated:
-        with torch.autocast(self.runner.device.type, enabled=self.fp16):
+    def _forward(self, batch: Any) -> Evaluated:
+        with torch.autocast(self.step.learner.device.type, enabled=self.fp16):
             wanted = bool(self.evaluator.metrics)
-            return steps.evaluate(self.runner, self.phase, batch, samples_wanted=wanted)
+            return self.step.evaluate(batch, self.phase, samples_wanted=wanted)
 
-    def _in_step(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def _in_step_with_other_ranks(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Each FSDP forward needs all ranks, so one that has run out repeats a batch, uncounted.
 
         The ranks ask each other before each batch, because a loader need not know its length.
@@ -100,7 +138,7 @@ class EvalLoop:
         for number in itertools.count():
             batch = next(batches, None)
             stopping, *having = comm.any_rank(
-                [bool(self.runner.stopper.wanted)]
+                [self._should_stop]
                 + [batch is not None and rank == comm.rank() for rank in range(comm.world_size())]
             )
             if stopping or not any(having):
@@ -112,21 +150,19 @@ class EvalLoop:
             else:
                 spare = batch
                 yield batch
-        for module in self.runner.model.modules():
-            if wrappers.is_sharded(module):
-                module.reshard()
+        wrappers.reshard(self.step.learner.model)
 
     def _metrics(self, count: int) -> dict[str, Any]:
         dataset: Any = getattr(self.dataloader, 'dataset', None)
         size = len(dataset) if hasattr(dataset, '__len__') else sum(comm.all_gather(count))
-        with compat.gathering_in_memory():
+        with collecting_with(comm.gather):
             metrics: dict[str, Any] = self.evaluator.evaluate(size)
-        parts = comm.all_gather({k: (float(total), n) for k, (total, n) in self._losses.items()})
+        parts = comm.all_gather({k: (float(v.total), v.weight) for k, v in self._losses.items()})
         losses = {}
         for name in dict.fromkeys(name for part in parts for name in part):
             total, weight = map(sum, zip(*(p[name] for p in parts if name in p), strict=True))
             losses[name] = total / weight
-        if losses and hasattr(unwrap(self.runner.model), f'{self.phase}_step'):
+        if losses and hasattr(self.step.learner.module, f'{self.phase}_step'):
             losses[f'{self.phase}_loss'] = sum(v for name, v in losses.items() if 'loss' in name)
         return {**metrics, **losses}
 

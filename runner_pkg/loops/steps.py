@@ -1,188 +1,258 @@
-"""How a model is stepped: by its own `train_step`, or as a plain module that gives a loss."""
+"""From a batch to named values: by the model's own `train_step`, or for a plain module."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from mmengine.optim import OptimWrapper, OptimWrapperDict
 from mmengine.structures import BaseDataElement
 
-from runner_pkg.data.batches import as_arguments, count_samples, to_device
-from runner_pkg.distributed.wrappers import is_ddp, is_sharded, unwrap
+from runner_pkg.compat.optim import accumulation, has_own_update
+from runner_pkg.compat.patching import replaced
+from runner_pkg.data.batches import count_samples, to_device
+from runner_pkg.distributed.wrappers import is_ddp, is_sharded
 from runner_pkg.errors import ConfigError
-from runner_pkg.logs.history import is_scalar
+from runner_pkg.logs import names
+from runner_pkg.loops.plain_model import (
+    as_samples,
+    call_model,
+    inputs_and_target,
+    loss_in,
+    named_losses,
+    prediction_in,
+    target_in,
+)
+from runner_pkg.models.learner import Learner
+from runner_pkg.models.loss import averaging_loss_gradients
+from runner_pkg.registry import STEPS
+from runner_pkg.timeline.recorder import Timeline
+from runner_pkg.timeline.wrapper_timing import time_the_wait_for_ranks, timed_wrapper
 
-Step = Callable[[Any], Any]
-# The samples for the evaluator, what hooks see, and losses with the weight of each.
-Evaluated = tuple[list[Any], Any, dict[str, list[tuple[Any, int]]]]
-
-
-def train_step(runner: Any, compile_cfg: Any) -> Step:
-    """The function from a batch to its logged values. It follows a hook that swaps the model."""
-    options = dict(compile_cfg) if isinstance(compile_cfg, Mapping) else {}
-    wrapper, model = runner.optim_wrapper, runner.model
-    if hasattr(unwrap(model), 'train_step'):
-        if not hasattr(model, 'train_step'):
-            raise ConfigError(
-                f"model_wrapper_cfg: {type(model).__name__} cannot call the model's train_step. "
-                "Use type='MMDistributedDataParallel' with an mmengine BaseModel."
-            )
-        if compile_cfg:
-            model.train_step = torch.compile(model.train_step, **options)
-
-        def own_step(batch: Any) -> Any:
-            return runner.model.train_step(batch, optim_wrapper=runner.optim_wrapper)
-
-        step: Step = own_step
-    else:
-        step = _plain_step(runner, torch.compile(model, **options) if compile_cfg else None)
-    if not is_sharded(model):
-        return step
-
-    def sharded_step(batch: Any) -> Any:
-        model.set_requires_gradient_sync(wrapper.should_sync())
-        return step(batch)
-
-    return sharded_step
+# Single numbers by name. They are logged, and hooks get them as `outputs`.
+Values = dict[str, Any]
+_CPU = torch.device('cpu')
 
 
-def _plain_step(runner: Any, compiled: Any) -> Step:
-    wrapper, criterion, device = runner.optim_wrapper, runner.loss, runner.device
-    if isinstance(wrapper, OptimWrapperDict):
-        raise ConfigError('optim_wrapper: several optimizers need a model with its own train_step.')
-    moves = device.type != 'cpu'
-    # A plain wrapper's context only stops DDP's sync inside an accumulation.
-    needs_context = type(wrapper) is not OptimWrapper or is_ddp(runner.model)
+@dataclass(frozen=True)
+class StepContext:
+    """`compile` holds the arguments of `torch.compile`, or is None."""
 
-    def forward(batch: Any) -> dict[str, Any]:
-        model = runner.model if compiled is None else compiled
-        if moves:
-            batch = to_device(batch, device)
-        if criterion is None:
-            return _losses(_call(model, batch), runner.model)
-        inputs, target = _pair(batch)
-        return _losses(criterion(_call(model, inputs), target), criterion)
+    learner: Learner
+    timeline: Timeline
+    compile: Mapping[str, Any] | None = None
 
-    def step(batch: Any) -> dict[str, Any]:
-        if needs_context:
-            with wrapper.optim_context(runner.model):
-                values = forward(batch)
-        else:
-            values = forward(batch)
-        wrapper.update_params(values['loss'])
+
+@dataclass(frozen=True)
+class Evaluated:
+    """`samples` go to the evaluator and `outputs` to hooks. Each loss comes with its weight."""
+
+    samples: list[Any]
+    outputs: Any
+    losses: dict[str, list[tuple[torch.Tensor, int]]]
+
+
+class Step:
+    """What the loops do with a batch. A subclass gives `train`."""
+
+    def __init__(self, context: StepContext) -> None:
+        self.context = context
+        self.learner, self.timeline = context.learner, context.timeline
+        self._sharded = False
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Around all steps of a run. It refuses a set-up that this step cannot train."""
+        self._sharded = is_sharded(self.learner.model)
+        with self.timing():
+            yield
+
+    def timing(self) -> AbstractContextManager[object]:
+        """Tells backward and the optimizer from forward, for a `train` that does not say."""
+        ddp, compiled = is_ddp(self.learner.model), self.context.compile is not None
+        return timed_wrapper(self.optim_wrapper, self.timeline, ddp=ddp, compiled=compiled)
+
+    @property
+    def optim_wrapper(self) -> OptimWrapper:
+        return self.learner.optim_wrapper
+
+    def run(self, batch: Any) -> Values:
+        """One step of training."""
+        timeline = self.timeline
+        outer = timeline.switch(timeline.forward)
+        if self._sharded:
+            fsdp: Any = self.learner.model
+            fsdp.set_requires_gradient_sync(self.optim_wrapper.should_sync())
+        values = self.train(batch)
+        timeline.steps += 1
+        timeline.switch(outer)
         return values
 
-    return step
+    __call__ = run
 
+    def train(self, batch: Any) -> Values:
+        """Forward, backward and the update."""
+        raise NotImplementedError
 
-def _call(model: Any, data: Any) -> Any:
-    if type(data) is torch.Tensor:
-        return model(data)
-    if type(data) in (tuple, list):
-        return model(*data)
-    args, kwargs = as_arguments(data)
-    return model(*args, **kwargs)
+    def is_loss(self, name: str) -> bool:
+        """Whether a NaN in this value of `train` must stop the run."""
+        return names.is_loss(name)
 
+    def evaluate(self, batch: Any, phase: str, *, samples_wanted: bool) -> Evaluated:
+        """`phase` is 'val' or 'test'. A model's own `val_step` or `test_step` comes first."""
+        learner = self.learner
+        for owner in (learner.model, learner.module):
+            if hasattr(owner, f'{phase}_step') and hasattr(learner.module, f'{phase}_step'):
+                return _split_losses(getattr(owner, f'{phase}_step')(batch))
+        batch = self.on_device(batch)
+        if learner.loss is None:
+            output = call_model(learner.module, batch)
+            prediction, target, loss = prediction_in(output), target_in(batch), loss_in(output)
+        else:
+            inputs, target = inputs_and_target(batch)
+            prediction = output = call_model(learner.module, inputs)
+            loss = loss_in(learner.loss(output, target))
+        count = count_samples(batch) or 1
+        samples = as_samples(output, prediction, target, count) if samples_wanted else []
+        return Evaluated(samples, output, {} if loss is None else {'loss': [(loss, count)]})
 
-def _pair(batch: Any) -> Any:
-    if isinstance(batch, list | tuple) and len(batch) == 2:
-        return batch
-    size = f' of {len(batch)}' if isinstance(batch, list | tuple) else ''
-    raise ConfigError(
-        f'loss: with a loss in the config a batch must be (inputs, target), but the loader gave '
-        f'a {type(batch).__name__}{size}.'
-    )
-
-
-def _losses(output: Any, source: Any) -> dict[str, Any]:
-    """The loss, and any other single numbers that came with it."""
-    if type(output) is torch.Tensor and not output.ndim:
-        return {'loss': output}
-    loss = _loss_in(output)
-    if loss is None:
-        shape = f' of shape {tuple(output.shape)}' if isinstance(output, torch.Tensor) else ''
-        raise ConfigError(
-            f'model: {type(unwrap(source)).__name__} returned a {type(output).__name__}{shape}, '
-            "not a loss, a dict with 'loss' or an object with .loss. If it returns predictions, "
-            "add loss=dict(type='CrossEntropyLoss') or another loss to the config."
-        )
-    extras = output.items() if isinstance(output, Mapping) else ()
-    # A prediction for a batch of one has one element too, but it has a dimension.
-    values = {k: v for k, v in extras if is_scalar(v) and not getattr(v, 'ndim', 0)}
-    return {'loss': loss, **{key: value for key, value in values.items() if key != 'loss'}}
-
-
-def _loss_in(output: Any) -> torch.Tensor | None:
-    if isinstance(output, torch.Tensor):
-        return output.reshape(()) if output.numel() == 1 else None
-    loss = output.get('loss') if isinstance(output, Mapping) else getattr(output, 'loss', None)
-    return loss.mean() if isinstance(loss, torch.Tensor) else None
-
-
-def evaluate(runner: Any, phase: str, batch: Any, *, samples_wanted: bool) -> Evaluated:
-    model = unwrap(runner.model)
-    if hasattr(model, f'{phase}_step'):
-        owner = runner.model if hasattr(runner.model, f'{phase}_step') else model
-        return _split_losses(getattr(owner, f'{phase}_step')(batch))
-    batch = to_device(batch, runner.device) if runner.device.type != 'cpu' else batch
-    if runner.loss is None:
-        output = _call(model, batch)
-        loss = _loss_in(output)
-        prediction = _field(output, ('pred', 'logits')) if loss is not None else output
-        target = batch[-1] if isinstance(batch, list | tuple) else _field(batch, _TARGETS)
-    else:
-        inputs, target = _pair(batch)
-        prediction = output = _call(model, inputs)
-        loss = _loss_in(runner.loss(output, target))
-    count = count_samples(batch) or 1
-    samples = []
-    if samples_wanted:
-        columns = {'pred': _rows(prediction, count), 'target': _rows(target, count)}
-        columns.update(_other_fields(output, count))
-        samples = [
-            dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
-        ]
-    return samples, output, {} if loss is None else {'loss': [(loss, count)]}
-
-
-_TARGETS = ('labels', 'label', 'target', 'targets', 'y')
-
-
-def _field(holder: Any, names: tuple[str, ...]) -> Any:
-    get: Any = (
-        holder.get if isinstance(holder, Mapping) else lambda name: getattr(holder, name, None)
-    )
-    return next((get(name) for name in names if get(name) is not None), None)
-
-
-def _has_rows(value: Any, count: int) -> bool:
-    if isinstance(value, torch.Tensor):
-        return value.ndim > 0 and len(value) == count
-    return isinstance(value, list) and len(value) == count
-
-
-def _rows(value: Any, count: int) -> list[Any]:
-    if isinstance(value, torch.Tensor) and value.dtype == torch.bfloat16:
-        value = value.float()  # metrics call .numpy(), which refuses bf16
-    if _has_rows(value, count):
-        return list(value)
-    if isinstance(value, tuple) and all(_has_rows(part, count) for part in value):
-        return list(zip(*value, strict=True))
-    return [None] * count
-
-
-def _other_fields(output: Any, count: int) -> dict[str, list[Any]]:
-    fields = output.items() if isinstance(output, Mapping) else ()
-    return {key: _rows(value, count) for key, value in fields if _has_rows(value, count)}
+    def on_device(self, batch: Any) -> Any:
+        device = self.learner.device
+        return batch if device == _CPU else to_device(batch, device)
 
 
 def _split_losses(outputs: Any) -> Evaluated:
     """mmengine lets a model append its validation losses as one more data element."""
     last = outputs[-1] if isinstance(outputs, list | tuple) and outputs else None
     if not (isinstance(last, BaseDataElement) and last.keys() == ['loss']):
-        return outputs, outputs, {}
+        return Evaluated(outputs, outputs, {})
     losses = {
         name: [(each, 1) for each in (value if isinstance(value, list) else [value])]
         for name, value in last.loss.items()
     }
-    return outputs[:-1], outputs[:-1], losses
+    return Evaluated(outputs[:-1], outputs[:-1], losses)
+
+
+@STEPS.register_module()
+class ModelStep(Step):
+    """For a model with its own `train_step`, such as mmengine's BaseModel."""
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        model: Any = self.learner.model
+        if not self.learner.has_own_step:
+            raise ConfigError(f'custom_step: {type(self).__name__} needs a model with train_step.')
+        if not hasattr(model, 'train_step'):
+            raise ConfigError(
+                f"model_wrapper_cfg: {type(model).__name__} cannot call the model's train_step. "
+                "Use type='MMDistributedDataParallel' with an mmengine BaseModel."
+            )
+        with ExitStack() as stack:
+            if self.context.compile is not None:
+                compiled = torch.compile(model.train_step, **self.context.compile)
+                stack.enter_context(replaced(model, train_step=compiled))
+            stack.enter_context(super().training())
+            yield
+
+    def train(self, batch: Any) -> Values:
+        model: Any = self.learner.model
+        values: Values = model.train_step(batch, optim_wrapper=self.learner.optim_wrapper)
+        return values
+
+
+@STEPS.register_module()
+class PlainStep(Step):
+    """For a plain module. Override `losses` for another objective, `train` for another update."""
+
+    def __init__(self, context: StepContext) -> None:
+        super().__init__(context)
+        self._compiled: Callable[..., Any] | None = None
+        self._ddp = False
+        self._has_own_train = type(self).train is not PlainStep.train
+
+    @property
+    def model(self) -> Callable[..., Any]:
+        """What to call in training: the model inside DDP and torch.compile, where they are on."""
+        return self.learner.model if self._compiled is None else self._compiled
+
+    @property
+    def loss(self) -> Callable[..., Any] | None:
+        return self.learner.loss
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        if isinstance(self.optim_wrapper, OptimWrapperDict) and not self._has_own_train:
+            raise ConfigError(
+                'optim_wrapper: several optimizers need a model with its own train_step, or a '
+                'custom_step with its own train.'
+            )
+        self._ddp = is_ddp(self.learner.model)
+        if self.context.compile is not None:
+            self._compiled = torch.compile(self.learner.model, **self.context.compile)
+        with averaging_loss_gradients(self.learner), super().training():
+            yield
+
+    def timing(self) -> AbstractContextManager[object]:
+        """Our `_update` switches the timeline itself."""
+        if self._has_own_train or has_own_update(self.optim_wrapper):
+            return super().timing()
+        return nullcontext()
+
+    def is_loss(self, name: str) -> bool:
+        return super().is_loss(name) if self._has_own_train else name == 'loss'
+
+    def train(self, batch: Any) -> Values:
+        wrapper, batch = self.learner.optim_wrapper, self.on_device(batch)
+        assert wrapper is not None
+        # A plain wrapper's context does one thing: it stops DDP's sync inside an accumulation.
+        if type(wrapper) is OptimWrapper and not self._ddp:
+            output = self.losses(batch)
+        else:
+            with wrapper.optim_context(self.learner.model):
+                output = self.losses(batch)
+        values = named_losses(output)
+        if values is None:
+            raise self._not_a_loss(output)
+        self._update(values['loss'], wrapper)
+        return values
+
+    def losses(self, batch: Any) -> Any:
+        """The loss of a batch that is on the device; or a dict with `loss` and values to log."""
+        loss = self.learner.loss
+        if loss is None:
+            return call_model(self.model, batch)
+        inputs, target = inputs_and_target(batch)
+        return loss(call_model(self.model, inputs), target)
+
+    def _update(self, loss: torch.Tensor, wrapper: OptimWrapper) -> None:
+        """Backward; and at the end of an accumulation, the optimizer's step."""
+        if has_own_update(wrapper):
+            wrapper.update_params(loss)
+            return
+        timeline = self.timeline
+        if accumulation(wrapper) > 1:
+            loss = wrapper.scale_loss(loss)
+        if self._ddp:
+            time_the_wait_for_ranks(loss, timeline)
+        outer = timeline.switch(timeline.backward)
+        wrapper.backward(loss)
+        if wrapper.should_update():
+            timeline.switch(timeline.optimizer)
+            wrapper.step()
+            wrapper.zero_grad()
+        timeline.switch(outer)
+
+    def _not_a_loss(self, output: object) -> ConfigError:
+        shape = f' of shape {tuple(output.shape)}' if isinstance(output, torch.Tensor) else ''
+        got = (
+            f'a {type(output).__name__}{shape}, not a loss, '
+            "a dict with 'loss' or an object with .loss"
+        )
+        if type(self).losses is not PlainStep.losses:
+            return ConfigError(f'custom_step: {type(self).__name__}.losses returned {got}.')
+        source = self.learner.module if self.loss is None else self.loss
+        return ConfigError(
+            f'model: {type(source).__name__} returned {got}. If it returns predictions, '
+            "add loss=dict(type='CrossEntropyLoss') or another loss to the config."
+        )

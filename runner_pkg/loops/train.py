@@ -1,25 +1,35 @@
-"""Training, top to bottom: one step, and a driver for epochs and one for iterations."""
+"""The training loops: one counts epochs and one iterations, and both take the same step."""
 
-import math
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import mmengine.runner as stock
 import torch
 from mmengine.dataset import InfiniteSampler
+from torch import nn
 
 from runner_pkg.config.values import whole_number
 from runner_pkg.data.batches import length_of
 from runner_pkg.data.seeking import sampler_of
 from runner_pkg.data.stream import Stream
-from runner_pkg.engine.stopping import Halt
 from runner_pkg.errors import ConfigError
+from runner_pkg.loops.host import LoopHost
+from runner_pkg.loops.steps import Step
 from runner_pkg.loops.triggers import ValidationPlan
 from runner_pkg.registry import LOOPS
-from runner_pkg.state import snapshot
 from runner_pkg.state.position import Position
+
+
+class Supervisor(Protocol):
+    """Whom a loop hands control to between steps: engine/training.py's `Training`."""
+
+    def between_steps(self) -> None: ...
+
+    def validate(self) -> None: ...
+
+    def replaying(self) -> AbstractContextManager[None]: ...
 
 
 class TrainLoop:
@@ -31,13 +41,14 @@ class TrainLoop:
 
     def __init__(
         self,
-        runner: Any,
+        runner: LoopHost,
         dataloader: Any,
         val_begin: int,
         val_interval: int,
         dynamic_intervals: Sequence[Sequence[int]] | None,
     ) -> None:
         self.runner = runner
+        self.step: Step = runner.step
         self.stream = Stream(dataloader, 'train', runner.seed, runner.timeline)
         self.epoch = self.iter = 0
         self.stop_training = self.val_due = False
@@ -53,8 +64,6 @@ class TrainLoop:
                 for at, every in dynamic_intervals or ()
             ],
         )
-        self.step: Any = None
-        self.first_iter = 0
 
     @property
     def dataloader(self) -> Any:
@@ -82,51 +91,43 @@ class TrainLoop:
         """Done and total, in the unit that this loop validates by."""
         return (self.epoch, self.max_epochs) if self.by_epoch else (self.iter, self.max_iters)
 
-    def run(self) -> Any:
-        runner = self.runner
-        self.first_iter = self.iter
-        runner.training.begin()
-        try:
-            self._drive()
-        except Halt as halt:
-            runner.training.halted(halt)
-        runner.training.end()
-        return runner.model
+    def drive(self, supervisor: Supervisor) -> None:
+        """Take the steps that are left."""
+        self._supervisor = supervisor
+        self.run()
 
-    def _drive(self) -> None:
+    def run(self) -> nn.Module:
+        """It has no arguments, as in mmengine, so that a subclass can wrap it."""
+        self._take_steps()
+        return self.step.learner.model
+
+    def _take_steps(self) -> None:
         raise NotImplementedError
 
     def run_iter(self, batch_idx: int, batch: Any) -> None:
         runner = self.runner
-        timeline, call = runner.timeline, runner.call_hook
-        call('before_train_iter', batch_idx=batch_idx, data_batch=batch)
-        outer = timeline.switch(timeline.forward)
-        outputs = self.step(batch)
-        timeline.switch(outer)
-        timeline.steps += 1
-        call('after_train_iter', batch_idx=batch_idx, data_batch=batch, outputs=outputs)
+        runner.call_hook('before_train_iter', batch_idx=batch_idx, data_batch=batch)
+        outputs = self.step.run(batch)
+        runner.call_hook('after_train_iter', batch_idx=batch_idx, data_batch=batch, outputs=outputs)
         self.iter += 1
 
-    def _between_steps(self) -> None:
-        runner = self.runner
-        if runner.timeline.since >= runner.monitor.due_at:
-            runner.monitor.tick()
-        if self.iter >= runner.stopper.check_at:
-            runner.stopper.check(self.iter)
+    def _batches(self) -> Iterator[Any]:
+        timeline = self.runner.timeline
+        return self.stream.batches(timeline.loader_start, timeline.data_wait)
 
     def _begin_epoch(self, *, again: bool) -> None:
         """After a resume inside an epoch, hooks still need the call to set that epoch up."""
-        with snapshot.replayed(self.runner) if again else nullcontext():
+        with self._supervisor.replaying() if again else nullcontext():
             self.runner.call_hook('before_train_epoch')
-        self.runner.model.train()
+        self.step.learner.model.train()
 
     def _validates_at(self, done: int) -> bool:
         return self.runner.val_loop is not None and self.plan.due(done, self.progress[1])
 
     def _validate_if_due(self) -> None:
         if self.val_due:
-            self.runner.training.validate()
-            self.runner.model.train()
+            self._supervisor.validate()
+            self.step.learner.model.train()
 
     def position(self, stage: str | None) -> Position:
         """Where a checkpoint made during `stage` would go on from."""
@@ -144,15 +145,14 @@ class TrainLoop:
         self.stop_training = position.stopped
         self.val_due = position.val_due and self._validates_at(self.progress[0])
         if position.batch < 0:
-            stream, length = self.stream, length_of(self.dataloader)
+            length = length_of(self.dataloader)
             if self.by_epoch:
                 passes, batch = self.epoch, max(0, self.iter - self.epoch * (length or 0))
             elif length is None or isinstance(sampler_of(self.dataloader), InfiniteSampler):
                 passes, batch = 0, self.iter
             else:
                 passes, batch = divmod(self.iter, length)
-            place = {'passes': passes, 'batch': batch, 'samples': batch * stream.samples_per_step}
-            stream.load_state_dict({**stream.state_dict(), **place, 'opening': None, 'kept': None})
+            self.stream.go_to(passes, batch)
 
 
 _EMPTY = (
@@ -167,7 +167,7 @@ class EpochBasedTrainLoop(TrainLoop):
 
     def __init__(
         self,
-        runner: Any,
+        runner: LoopHost,
         dataloader: Any,
         max_epochs: int,
         val_begin: int = 1,
@@ -186,20 +186,20 @@ class EpochBasedTrainLoop(TrainLoop):
             raise ConfigError(_EMPTY)
         self.max_iters = self.max_epochs * length
 
-    def _drive(self) -> None:
+    def _take_steps(self) -> None:
         runner, stream = self.runner, self.stream
         self._validate_if_due()
         while self.epoch < self.max_epochs and (stream.batch or not self.stop_training):
             stream.passes = self.epoch
             self._begin_epoch(again=stream.batch > 0)
-            for batch in stream.batches(runner.timeline.loader_start, runner.timeline.data_wait):
+            for batch in self._batches():
                 self.run_iter(stream.batch - 1, batch)
-                self._between_steps()
+                self._supervisor.between_steps()
             runner.call_hook('after_train_epoch')
             self.epoch += 1
             self.val_due = self._validates_at(self.epoch)
             self._validate_if_due()
-            self._between_steps()
+            self._supervisor.between_steps()
 
     def move_to(self, position: Position) -> None:
         super().move_to(position)
@@ -216,7 +216,7 @@ class IterBasedTrainLoop(TrainLoop):
 
     def __init__(
         self,
-        runner: Any,
+        runner: LoopHost,
         dataloader: Any,
         max_iters: int,
         val_begin: int = 1,
@@ -233,23 +233,20 @@ class IterBasedTrainLoop(TrainLoop):
             torch.empty((), dtype=torch.int64).random_(generator=self.dataloader.generator)
             self.stream.seed_drawn = True
 
-    def _drive(self) -> None:
-        runner, stream = self.runner, self.stream
+    def _take_steps(self) -> None:
+        runner, stream, learner = self.runner, self.stream, self.step.learner
         self._begin_epoch(again=self.iter > 0)
         self._validate_if_due()
         while self.iter < self.max_iters and not self.stop_training:
             stream.set_epoch(stream.passes)
-            empty, plan, next_val = not stream.batch, None, math.inf
-            for batch in stream.batches(runner.timeline.loader_start, runner.timeline.data_wait):
+            empty = not stream.batch
+            for batch in self._batches():
                 empty = False
-                if not runner.model.training:
-                    runner.model.train()
+                if not learner.model.training:
+                    learner.model.train()
                 self.run_iter(self.iter, batch)
-                if self.plan is not plan or self.iter >= next_val:
-                    plan = self.plan
-                    next_val = plan.next_after(self.iter, self.max_iters)
-                    self.val_due = self._validates_at(self.iter)
-                self._between_steps()
+                self.val_due = self._validates_at(self.iter)
+                self._supervisor.between_steps()
                 self._validate_if_due()
                 if self.iter >= self.max_iters or self.stop_training:
                     break

@@ -37,14 +37,6 @@ class ValidationPlan:
     def due(self, done: int, total: int) -> bool:
         return done >= self.begin and (done == total or done % self.interval_at(done) == 0)
 
-    def next_after(self, done: int, total: int) -> int:
-        """The first count above `done` at which it is due; above `total` if there is none."""
-        for first, last, interval in self._stretches(done, total):
-            hit = -(-first // interval) * interval
-            if hit <= last:
-                return hit
-        return total if done < total >= self.begin else total + 1
-
     def remaining(self, done: int, total: int) -> int:
         """How many validations are due above `done`."""
         regular = sum(

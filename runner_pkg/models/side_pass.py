@@ -9,16 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from runner_pkg.data.batches import forward_arguments
+from runner_pkg.data.batches import as_arguments, to_device
 from runner_pkg.devices import rng
-from runner_pkg.distributed.wrappers import unwrap
-from runner_pkg.hooks.base import RunnerLike
+from runner_pkg.models.learner import Learner
+from runner_pkg.models.modes import evaluating
 
 
-def bare_model(runner: RunnerLike) -> nn.Module:
+def bare_model(learner: Learner) -> nn.Module:
     """The user's model, without the wrappers of DDP and torch.compile."""
-    model = unwrap(runner.model)
-    bare: nn.Module = getattr(model, '_orig_mod', model)
+    bare: nn.Module = getattr(learner.module, '_orig_mod', learner.module)
     return bare
 
 
@@ -33,9 +32,15 @@ def require_whole(model: nn.Module) -> None:
         raise RuntimeError('the model is sharded over ranks. Load a checkpoint in one process.')
 
 
-def arguments_for(runner: RunnerLike, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Arguments from a copy of `batch`, as preprocessors and models may work in place."""
-    return forward_arguments(runner, copy.deepcopy(batch))
+def arguments_for(learner: Learner, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments for one bare forward pass on a training batch."""
+    batch = copy.deepcopy(batch)  # preprocessors and models may work in place
+    preprocessor = getattr(learner.module, 'data_preprocessor', None)
+    if preprocessor is not None:
+        args, kwargs = as_arguments(preprocessor(batch, False))
+        return args, {**kwargs, 'mode': 'tensor'}
+    batch = to_device(batch, learner.device)
+    return as_arguments(batch if learner.loss is None else batch[0])
 
 
 @contextmanager
@@ -45,8 +50,7 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
     with rng.preserved(device), _same_state(model), torch.no_grad(), warnings.catch_warnings():
         # Tracing warns freely, and about a pass that is not the user's.
         warnings.simplefilter('ignore')
-        model.eval()
-        with torch.compiler.set_stance('force_eager'):
+        with evaluating(model), torch.compiler.set_stance('force_eager'):
             yield
 
 
@@ -54,8 +58,7 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
 def _same_state(model: nn.Module) -> Iterator[None]:
     """Even in eval mode, observers and counters move buffers, and max_norm moves weights."""
     modules = [
-        (module, module.training, dict(vars(module)), dict(module._buffers.items()))
-        for module in model.modules()
+        (module, dict(vars(module)), dict(module._buffers.items())) for module in model.modules()
     ]
     tensors = [
         (tensor, tensor.detach().to('cpu', copy=True))
@@ -65,10 +68,7 @@ def _same_state(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        # A model's own train() may do more than set flags, such as freeze a stage.
-        model.train(modules[0][1])
-        for module, training, attributes, buffers in modules:
-            module.training = training
+        for module, attributes, buffers in modules:
             if not isinstance(module, torch.jit.ScriptModule):
                 vars(module).clear()
                 vars(module).update(attributes)

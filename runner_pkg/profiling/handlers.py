@@ -61,7 +61,8 @@ def tensorboard_name(cfg: Mapping[str, Any]) -> str:
     worker = cfg.get('worker_name')
     if not worker or comm.world_size() > 1:
         worker = '_'.join(filter(None, [worker, f'rank{comm.rank()}']))
-    return f'{worker}.{time.time_ns()}.pt.trace.json' + '.gz' * bool(cfg.get('use_gzip'))
+    name = f'{worker}.{time.time_ns()}.pt.trace.json'
+    return f'{name}.gz' if cfg.get('use_gzip') else name
 
 
 def tagged(path: Path, tag: str) -> Path:

@@ -8,20 +8,7 @@ from torch.autograd.profiler import record_function
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from runner_pkg.timeline.layer_probe import layer_names
-from runner_pkg.timeline.recorder import Line, Timeline
-
-
-def timeline_of(runner: Any) -> Timeline | None:
-    """The runner's timeline; mmengine's Runner has none."""
-    timeline = getattr(runner, 'timeline', None)
-    return timeline if isinstance(timeline, Timeline) else None
-
-
-def profiled(runner: Any, on: bool) -> None:
-    """Keep the steps between `on` and off out of the diagnosis and the ETA."""
-    timeline = timeline_of(runner)
-    if timeline:
-        timeline.set_profiled(on)
+from runner_pkg.timeline.recorder import Phase, Timeline
 
 
 def _open(name: str) -> Any:
@@ -31,11 +18,11 @@ def _open(name: str) -> Any:
 
 
 class Ranges:
-    """Mirrors the timeline's lines, and with `model` its layers, into the running profiler."""
+    """Mirrors the timeline's phases, and with `model` its layers, into the running profiler."""
 
     def __init__(self, timeline: Timeline | None, model: nn.Module | None) -> None:
         self._timeline = timeline
-        self._line: Any = None
+        self._range: Any = None
         self._last = ''
         self._layers: list[Any] = []
         self._names = {} if model is None else layer_names(model)
@@ -46,28 +33,28 @@ class Ranges:
                 register_module_forward_hook(self._leave, always_call=True),
             ]
         if timeline:
-            timeline.taps.append(self._switch)
+            timeline.add_listener(self._switch)
 
     def close(self) -> None:
         if self._timeline:
             self._switch(self._timeline.other)
-            self._timeline.taps.remove(self._switch)
+            self._timeline.remove_listener(self._switch)
         for handle in self._handles:
             handle.remove()
 
-    def _switch(self, line: Line) -> None:
-        if self._line is not None:
-            self._line.__exit__(None, None, None)
+    def _switch(self, phase: Phase) -> None:
+        if self._range is not None:
+            self._range.__exit__(None, None, None)
         # Steps begin and end inside the profiler hook, so a range around it would straddle two.
-        skipped = line.name in ('other', 'profiling', 'idle')
+        skipped = phase.name in ('other', 'profiling', 'idle')
         # The step's own code goes on after each call of the optimizer wrapper.
-        resumed = line.name == 'forward' and self._last in (
+        resumed = phase.name == 'forward' and self._last in (
             'backward',
             'optimizer',
             'waiting_for_ranks',
         )
-        self._last = line.name
-        self._line = None if skipped else _open('rest of train_step' if resumed else line.label)
+        self._last = phase.name
+        self._range = None if skipped else _open('rest of train_step' if resumed else phase.label)
 
     def _enter(self, module: nn.Module, args: Any) -> None:
         if id(module) in self._names:

@@ -14,10 +14,11 @@ import torch
 from torch.autograd.profiler import record_function
 from torch.profiler import ProfilerAction as Action
 
+from runner_pkg.devices.device import has_accelerator
 from runner_pkg.profiling import owner, trace_file
-from runner_pkg.profiling.ranges import Ranges, profiled, timeline_of
+from runner_pkg.profiling.ranges import Ranges
+from runner_pkg.timeline.recorder import Timeline
 
-os.environ.setdefault('KINETO_LOG_LEVEL', '6')  # or each start and stop prints a line
 _RECORDS = (Action.RECORD, Action.RECORD_AND_SAVE)
 # Stopping, exporting and summarising take about this many times the memory of recording.
 _PEAK_OVER_RECORDING = 16
@@ -53,18 +54,19 @@ class Recording:
 
     def __init__(
         self,
-        runner: Any,
+        timeline: Timeline | None,
         plan: Callable[[int], Action],
         options: dict[str, Any],
         on_ready: Callable[[Cycle], None],
         *,
-        model: Any = None,
+        model: torch.nn.Module | None = None,
         max_memory_mb: float,
     ) -> None:
         self.cycle: Cycle | None = None
         self.first_step = self.done = 0
         self.in_step = False
-        self._runner, self._plan, self._options, self._on_ready = runner, plan, options, on_ready
+        self._timeline, self._plan = timeline, plan
+        self._options, self._on_ready = options, on_ready
         self._model, self._max_bytes = model, max_memory_mb * 2**20 / _PEAK_OVER_RECORDING
         self._action = Action.NONE
         self._span: Any = None
@@ -119,7 +121,7 @@ class Recording:
             return
         self._close_span()
         kinds = set(self._options['activities'])
-        if not torch.accelerator.is_available():  # unless it gets both, torch warns of GPU events
+        if not has_accelerator():  # unless it gets both, torch warns of GPU events
             kinds |= {torch.profiler.ProfilerActivity.CUDA, torch.profiler.ProfilerActivity.XPU}
         cycle.toggle_collection_dynamic(False, kinds)
         try:
@@ -140,14 +142,18 @@ class Recording:
                 owner.release(self)
                 raise
             self._action = Action.WARMUP
-            profiled(self._runner, True)
+            self._mark_profiled(True)
         if action in _RECORDS and not self.recording and self.cycle:
             self.cycle.start_trace()
             self.cycle.first_step = self.first_step + self.done
-            self._ranges = Ranges(timeline_of(self._runner), self._model)
+            self._ranges = Ranges(self._timeline, self._model)
             self._memory = []
         self._action = action
         self.open_span()
+
+    def _mark_profiled(self, on: bool) -> None:
+        if self._timeline:
+            self._timeline.set_profiled(on)
 
     def open_span(self) -> None:
         if self.recording and self._span is None:
@@ -180,6 +186,6 @@ class Recording:
         finally:
             torch.autograd.profiler.KinetoStepTracker.erase_step_count('ProfilerStep')
             owner.release(self)
-            profiled(self._runner, False)
+            self._mark_profiled(False)
         if keep and recorded:
             self._on_ready(cycle)

@@ -9,7 +9,7 @@ import torch
 from torch.profiler import ProfilerAction as Action
 
 from runner_pkg.config.values import whole_number
-from runner_pkg.errors import ConfigError, suggest
+from runner_pkg.errors import ConfigError, InputError, suggest
 
 DEFAULT_MAX_STEPS = 200
 _SCHEDULE_KEYS = ('wait', 'warmup', 'active', 'repeat', 'skip_first', 'skip_first_wait')
@@ -23,9 +23,9 @@ class Window:
         by_epoch: bool,
         times: int,
         start: int,
-        every: int | None,
-        schedule: Mapping[str, int] | None,
-        max_steps: int | None,
+        every: int | None = None,
+        schedule: Mapping[str, int] | None = None,
+        max_steps: int | None = None,
     ) -> None:
         self.by_epoch = by_epoch
         self.times, self.start = (
@@ -48,6 +48,19 @@ class Window:
         self.every = None if every is None else whole_number('every', every)
         if self.every and not by_epoch and self.every < length:
             raise ConfigError(f'every={every} is shorter than the window, of {length} steps.')
+
+    @property
+    def end(self) -> float:
+        """The steps that have run when it closes for good."""
+        return math.inf if self.by_epoch or self.every else self.start + self.length
+
+    def check_fits(self, owner: str, limit: int) -> None:
+        """`limit` is the run's `max_epochs` or `max_iters`, whichever this window counts."""
+        end = self.start + (1 if self.by_epoch else max(self.times, self.first_cycle))
+        if end > limit:
+            name = 'max_epochs' if self.by_epoch else 'max_iters'
+            # No TypeError, which mmengine's Runner would raise again as a plain one.
+            raise InputError(f'{owner}: its window ends at {end}, past {name}={limit}.')
 
     def opens_at(self, count: int) -> bool:
         offset = count - self.start
@@ -80,5 +93,5 @@ def _schedule(cfg: Mapping[str, int] | None) -> tuple[Any, int, float]:
         warnings.filterwarnings('ignore', message="Profiler won't be using warmup")
         function = torch.profiler.schedule(**cfg)
     cycle = cfg['wait'] + cfg['warmup'] + cfg['active']
-    lead = cfg.get('skip_first', 0) - cfg['wait'] * bool(cfg.get('skip_first_wait'))
+    lead = cfg.get('skip_first', 0) - (cfg['wait'] if cfg.get('skip_first_wait') else 0)
     return function, lead + cycle, lead + cycle * (cfg.get('repeat') or math.inf)

@@ -6,54 +6,39 @@ from typing import Any
 import torch
 from torch import nn
 
-from runner_pkg.logs.history import History
+from runner_pkg.logs.message_hub import RunHub
+from runner_pkg.models.learner import Learner
+from runner_pkg.models.loss import loss_state
 
 SCALER_PATIENCE = 25
 ADVICE = 'Try a lower learning rate or gradient clipping; check_finite=False turns this check off.'
 
 
-class LossGuard:
-    """Hears of bad losses whenever their history is read, so it adds no read of its own.
+class WeightGuard:
+    """Finds weights that training has made NaN or infinite.
 
-    A gradient scaler skips a step that overflows, so with one only a long streak counts.
+    It passes over those that were so before training, and over infinity in a buffer, since both
+    are common in masks.
     """
 
-    def __init__(
-        self,
-        history: History,
-        step_of: Callable[[], int],
-        scaled: bool,
-        fail: Callable[[str], None],
-    ) -> None:
-        self._history, self._step_of, self._fail = history, step_of, fail
-        self._patience = SCALER_PATIENCE if scaled else 1
-        self._streak = (0, -1)
-        history.on_non_finite = self._found
+    def __init__(self, learner: Learner) -> None:
+        self._learner = learner
+        self._buffers = {
+            prefix + name
+            for prefix, module in zip(('', 'loss.'), learner.modules, strict=False)
+            for name, _ in module.named_buffers(remove_duplicate=False)
+        }
+        self._never_finite: set[str] = set()
+        self._never_finite = set(self.bad_keys_now())
 
-    def _found(self, steps_back: list[int]) -> None:
-        newest = self._step_of()
-        for back in reversed(steps_back):
-            first, last = self._streak
-            step = newest - back
-            self._streak = first, last = (first if step == last + 1 else step), step
-            if last - first + 1 >= self._patience:
-                self._history.on_non_finite = None
-                self._fail(f'The loss became NaN or infinite at step {first}. {ADVICE}')
-                return
+    def bad_keys_now(self) -> list[str]:
+        return self.bad_keys(self._learner.module.state_dict(), loss_state(self._learner))
 
-
-class WeightGuard:
-    """What was not finite from the start is meant so, and so is infinity in a buffer (a mask)."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
-        self._meant: set[str] = set()
-        self._meant = set(self.bad_keys(model.state_dict()))
-
-    def bad_keys(self, weights: Mapping[str, Any]) -> list[str]:
+    def bad_keys(self, of_model: Mapping[str, Any], of_loss: Mapping[str, Any]) -> list[str]:
+        weights = {**of_model, **{f'loss.{key}': value for key, value in of_loss.items()}}
         bad = []
         for key, tensor in weights.items():
-            if key in self._meant or not isinstance(tensor, torch.Tensor):
+            if key in self._never_finite or not isinstance(tensor, torch.Tensor):
                 continue
             if nn.parameter.is_lazy(tensor) or not tensor.is_floating_point():
                 continue
@@ -65,3 +50,45 @@ class WeightGuard:
             ):
                 bad.append(key)
         return bad
+
+
+class LossGuard:
+    """Hears of bad values whenever the hub reads them, so it adds no read of its own.
+
+    `fail` is told the first bad step and what to say. A gradient scaler skips a step that
+    overflows, so with `scaled` only a long streak counts.
+    """
+
+    def __init__(
+        self,
+        hub: RunHub,
+        weights: WeightGuard,
+        is_loss: Callable[[str], bool],
+        fail: Callable[[int, str], None],
+        *,
+        scaled: bool,
+    ) -> None:
+        self._hub, self._weights, self._is_loss, self._fail = hub, weights, is_loss, fail
+        self._patience = SCALER_PATIENCE if scaled else 1
+        self._streaks: dict[str, tuple[int, int]] = {}  # the first and the last bad step
+
+    def on_non_finite(self, key: str, steps: list[int]) -> None:
+        if not key.startswith('train/'):
+            return
+        name = key.removeprefix('train/')
+        for step in steps:
+            first, last = self._streaks.get(name, (step, step))
+            first = first if step <= last + 1 else step
+            self._streaks[name] = first, step
+            if self._is_loss(name) and step - first + 1 >= self._patience:
+                what = 'The loss' if name == 'loss' else f"The loss '{name}'"
+                self._fail(first, f'{what} became NaN or infinite at step {first}. {ADVICE}')
+                return
+        # Any other value may be a ratio of nothing to nothing, so the weights must bear it out.
+        if steps and not self._sees_a_loss() and self._weights.bad_keys_now():
+            first = self._streaks[name][0]
+            self._fail(first, f"'{name}' became NaN or infinite at step {first}. {ADVICE}")
+
+    def _sees_a_loss(self) -> bool:
+        keys = (key for key in self._hub.log_scalars if key.startswith('train/'))
+        return any(self._is_loss(key.removeprefix('train/')) for key in keys)

@@ -5,6 +5,7 @@ import io
 import pickle
 import re
 import zipfile
+import zlib
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,8 @@ import torch
 from mmengine.config import ConfigDict
 
 from runner_pkg.errors import CheckpointError
+from runner_pkg.state.layout import FORMAT
 
-FORMAT = 1
 OURS = 'runner_pkg'
 SHARDED_INDEX = 'state.pth'
 
@@ -101,15 +102,23 @@ def read(path: Path, *, trust: bool = False, peek: bool = False) -> Any:
     """A checkpoint file, or the index of a sharded one, whose tensors `sharded.fill` reads."""
     if not path.is_dir():
         return read_file(path, trust=trust, peek=peek)
-    from runner_pkg.state import sharded  # torch.distributed.checkpoint is slow to import
-
     content = read_file(path / SHARDED_INDEX, trust=trust, peek=peek)
     if not peek:
-        sharded.verify(path, content[OURS]['shards'])
+        for name, expected in content[OURS]['shards'].items():
+            if not (path / name).is_file() or checksum(path / name) != expected:
+                raise CheckpointError(f'{path} is damaged: {name} is missing or has changed.')
     return content
 
 
-def is_resumable(content: Any) -> bool:
+def checksum(path: Path) -> int:
+    value = 0
+    with open(path, 'rb') as file:
+        while block := file.read(1 << 22):
+            value = zlib.crc32(block, value)
+    return value
+
+
+def is_resumable(content: object) -> bool:
     return (
         isinstance(content, dict) and 'state_dict' in content and 'iter' in content.get('meta', ())
     )

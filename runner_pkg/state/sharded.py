@@ -7,7 +7,6 @@ import os
 import pickle
 import shutil
 import warnings
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from runner_pkg.distributed import comm
 from runner_pkg.errors import CheckpointError
 from runner_pkg.filesystem import files
 from runner_pkg.state.plain import KIND
-from runner_pkg.state.reading import OURS, SHARDED_INDEX, UnsafeCheckpoint
+from runner_pkg.state.reading import OURS, SHARDED_INDEX, UnsafeCheckpoint, checksum
 
 
 class Shards:
@@ -38,14 +37,6 @@ class Shards:
         return {KIND: 'shard', 'key': key, 'shape': tuple(tensor.shape), 'dtype': tensor.dtype}
 
 
-def _checksum(path: Path) -> int:
-    value = 0
-    with open(path, 'rb') as file:
-        while block := file.read(1 << 22):
-            value = zlib.crc32(block, value)
-    return value
-
-
 def write(path: Path, index: dict[str, Any], shards: Shards) -> None:
     """Every rank calls this, and all fail if one does. The folder is named once it is whole."""
     temp = comm.broadcast(files.temp_name(path))
@@ -56,8 +47,10 @@ def write(path: Path, index: dict[str, Any], shards: Shards) -> None:
         rank, (cause, _) = min(error.failures.items())
         problem = f'Rank {rank} could not write its part of {path}: {cause}'
     else:
-        mine = [*temp.glob(f'__{comm.rank()}_*'), *([temp / '.metadata'] * (comm.rank() == 0))]
-        parts = comm.gather({file.name: _checksum(file) for file in mine})
+        mine = list(temp.glob(f'__{comm.rank()}_*'))
+        if comm.rank() == 0:
+            mine.append(temp / '.metadata')
+        parts = comm.gather({file.name: checksum(file) for file in mine})
         index[OURS]['shards'] = {name: value for part in parts for name, value in part.items()}
         if not all((temp / name).exists() for name in index[OURS]['shards']):
             problem = f'Sharded checkpoints need {path.parent} on a disk that all ranks share.'
@@ -81,12 +74,6 @@ def _publish(temp: Path, path: Path, index: dict[str, Any]) -> None:
     os.replace(temp, path)
     files.sync(path.parent)
     shutil.rmtree(replaced, ignore_errors=True)
-
-
-def verify(folder: Path, checksums: dict[str, int]) -> None:
-    for name, expected in checksums.items():
-        if not (folder / name).is_file() or _checksum(folder / name) != expected:
-            raise CheckpointError(f'{folder} is damaged: {name} is missing or has changed.')
 
 
 class _MetadataOnly(pickle.Unpickler):

@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import json
+import logging
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,10 +15,10 @@ from mmengine import fileio
 from torch import nn
 
 from runner_pkg.distributed import comm, wrappers
-from runner_pkg.errors import CheckpointError, InputError
+from runner_pkg.errors import CheckpointError, InputError, a_few
 from runner_pkg.filesystem import files
 from runner_pkg.logs.redact import redact_text
-from runner_pkg.state import reading, store
+from runner_pkg.state import catalog, reading
 from runner_pkg.state.plain import revive
 
 _HUB_FILES = ('model.safetensors', 'model.safetensors.index.json', 'pytorch_model.bin')
@@ -89,8 +90,8 @@ def _fetch(source: str) -> Path:
         return _from_hub(source.removeprefix('hf://'))
     if '://' not in source:
         path = Path(source).expanduser()
-        if path.name == store.POINTER:
-            return store.follow(path)
+        if path.name == catalog.POINTER:
+            return catalog.follow(path)
         # A run that starts from a checkpoint in its own work_dir sets that file aside.
         aside = [] if path.exists() else path.parent.glob(f'before_*/{glob.escape(path.name)}')
         return max(aside, default=path)
@@ -126,11 +127,6 @@ def _from_hub(name: str) -> Path:
                 hf_hub_download(repo, part, revision=revision or None)
         return path
     raise InputError(f'hf://{repo} has none of: {", ".join(wanted)}.')
-
-
-def _few(keys: list[str]) -> str:
-    more = f' and {len(keys) - 3} more' if len(keys) > 3 else ''
-    return ', '.join(keys[:3]) + more
 
 
 def _renamed(weights: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
@@ -171,7 +167,7 @@ def load_matching(
     model: nn.Module,
     weights: Mapping[str, Any],
     source: str,
-    log: Any,
+    log: logging.Logger,
     *,
     strict: bool = False,
     whole: bool = False,
@@ -190,14 +186,14 @@ def load_matching(
     if count <= 0:
         raise InputError(
             f'load_from: no weight in {source} fits the model. The file has '
-            f'{_few(list(map(str, weights)))}; the model has {_few(list(model.state_dict()))}.'
+            f'{a_few(list(map(str, weights)))}; the model has {a_few(list(model.state_dict()))}.'
         )
     groups = {
         'missing from the file': missing,
         'unexpected in the file': unexpected,
         'mismatched in shape, and left fresh': mismatched,
     }
-    notes = [f'{len(keys)} {what}: {_few(keys)}' for what, keys in groups.items() if keys]
+    notes = [f'{len(keys)} {what}: {a_few(keys)}' for what, keys in groups.items() if keys]
     fresh = {*missing, *mismatched} & dict(model.named_parameters()).keys()
     if (strict and notes) or (whole and fresh):
         raise InputError(f'{source} does not fit the model: {"; ".join(notes)}.')
@@ -210,6 +206,6 @@ def load_exactly(model: nn.Module, weights: Mapping[str, Any], path: Path) -> No
     wrong = _misfits(model, renamed) or sum(_load(model, renamed, weights), [])
     if wrong:
         raise CheckpointError(
-            f'{path} is of another model: {_few(wrong)} differ. To take the weights that fit, '
+            f'{path} is of another model: {a_few(wrong)} differ. To take the weights that fit, '
             'use load_from; to start afresh, leave out --resume.'
         )

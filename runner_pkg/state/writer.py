@@ -1,19 +1,16 @@
 """Writing checkpoints in the background, from a true copy of the state."""
 
-import io
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from time import thread_time
 from typing import Any
 
 import torch
-from mmengine import fileio
 
 from runner_pkg.errors import CheckpointError
-from runner_pkg.filesystem import files
-from runner_pkg.state.store import is_remote
+from runner_pkg.state.store import store_of
+from runner_pkg.timeline.recorder import Timeline
 
 _POOLED_BYTES = 1 << 16
 
@@ -63,15 +60,11 @@ class Buffers:
         self._used.clear()
 
 
-def write_checkpoint(content: Any, path: str, backend_args: Any = None) -> None:
+def write_checkpoint(
+    content: object, path: str, backend_args: dict[str, Any] | None = None
+) -> None:
     try:
-        if is_remote(path):
-            data = io.BytesIO()
-            torch.save(content, data)
-            fileio.put(data.getvalue(), path, backend_args=backend_args)
-            return
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        with files.replacing(Path(path), durable=True) as file:
+        with store_of(path, backend_args).writing(path) as file:
             torch.save(content, file)
     except (OSError, RuntimeError) as error:
         # torch reports a failed write as a RuntimeError, with the system's reason behind it.
@@ -85,10 +78,10 @@ def write_checkpoint(content: Any, path: str, backend_args: Any = None) -> None:
 class Writer:
     """Runs jobs in order, off the training thread. After a failure it drops those still queued."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
-        self.cpu_s = 0.0
 
     def submit(self, job: Callable[[], None]) -> None:
         earlier = self._thread
@@ -101,7 +94,7 @@ class Writer:
                     job()
             except BaseException as error:
                 self._error = error
-            self.cpu_s += thread_time()
+            self._timeline.writer_cpu_s += thread_time()
 
         # Not a daemon, so that the interpreter waits for it.
         self._thread = threading.Thread(target=run, name='checkpoint writer')

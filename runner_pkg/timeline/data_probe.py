@@ -13,6 +13,8 @@ from time import perf_counter, thread_time
 from types import CodeType, FrameType
 from typing import Any
 
+from runner_pkg.timeline.record import BatchCosts, Place
+
 MAX_CALLS = 50_000
 _UNITS = frozenset(
     ('transform', '__call__', 'forward', '__getitem__', '__getitems__', '__iter__', '__next__')
@@ -23,6 +25,8 @@ _PLUMBING = tuple(
     f'{os.sep}{name}{os.sep}'
     for name in ('torch', 'numpy', 'PIL', 'scipy', 'pandas', 'cv2', 'mmengine', 'addict')
 )
+# What a frame is: library plumbing; a transform or dataset; the collate function; or a plain
+# function of the user's, which is reported with the transform or dataset that called it.
 _IGNORED, _UNIT, _COLLATE, _HELPER = range(4)
 
 
@@ -114,7 +118,7 @@ class BatchTimer:
         else:
             self._stack.append((describe(code.co_name, code), ''))
         frame.f_trace_lines = False
-        self._last = perf_counter()  # the cost of naming the frame is nobody's
+        self._last = perf_counter()  # so that our own work above is not counted
         return self._on_return
 
     def _on_return(self, frame: FrameType, event: str, arg: Any) -> Any:
@@ -129,13 +133,23 @@ class BatchTimer:
         self._last = now
 
 
-class DataCosts:
-    """Sums over the batches that were timed."""
+class LoaderProbe:
+    """Where the monitor asks a stream to look into its batches, and the stream answers."""
 
     def __init__(self) -> None:
+        self.timing_wanted = False  # of each batch that a worker makes
+        self.trace_wanted = False  # of the next batch
+        self.workers = self.passes = 0
+        # The first step of each pass that started workers again. After a fork, a step must copy
+        # each page of memory that it writes.
+        self.first_steps_s = 0.0
         self.batches = self.traced = 0
         self.wall_s = self.cpu_s = self.queued_s = self.traced_s = 0.0
         self.places: defaultdict[tuple[str, str], float] = defaultdict(float)
+
+    def begin_pass(self, workers: int) -> None:
+        self.passes += 1
+        self.workers = workers
 
     def add(self, cost: BatchCost) -> None:
         if not cost.places:  # tracing slows a batch, so it stays out of the mean cost
@@ -149,9 +163,14 @@ class DataCosts:
         for place, seconds in cost.places.items():
             self.places[place] += seconds
 
-    def to_json(self) -> dict[str, Any]:
+    def costs(self) -> BatchCosts:
         top = sorted(self.places.items(), key=lambda item: -item[1])[:30]
-        return {
-            **{key: value for key, value in vars(self).items() if key != 'places'},
-            'places': [[unit, helper, seconds] for (unit, helper), seconds in top],
-        }
+        return BatchCosts(
+            batches=self.batches,
+            wall_s=self.wall_s,
+            cpu_s=self.cpu_s,
+            queued_s=self.queued_s,
+            traced=self.traced,
+            traced_s=self.traced_s,
+            places=[Place(function, helper, seconds) for (function, helper), seconds in top],
+        )

@@ -7,11 +7,16 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.graph import Node
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils.hooks import RemovableHandle
 
-from runner_pkg.timeline.recorder import Line, Timeline
+from runner_pkg.devices.device import Event
+from runner_pkg.timeline.recorder import Phase, Timeline
 
 COST_PER_MODULE_S = 20e-6
+# The layer that runs from here on, or '' for none; and the host's time or a device's event.
+_Stamp = tuple[str, Any]
 
 
 def layer_names(model: nn.Module) -> dict[int, str]:
@@ -22,7 +27,7 @@ def layer_names(model: nn.Module) -> dict[int, str]:
     return {id(module): name or type(model).__name__ for name, module in modules}
 
 
-def _grad_fn(output: Any) -> Any:
+def _grad_fn(output: object) -> Node | None:
     if isinstance(output, dict):
         output = tuple(output.values())
     if isinstance(output, tuple | list):
@@ -31,38 +36,49 @@ def _grad_fn(output: Any) -> Any:
 
 
 class LayerProbe:
+    """After `watch_next_step`, it stamps each passage from one layer to another in that step."""
+
     def __init__(
-        self, model: nn.Module, timeline: Timeline, make_event: Callable[[], Any] | None
+        self, model: nn.Module, timeline: Timeline, make_event: Callable[[], Event] | None
     ) -> None:
         self.names = layer_names(model)
         self.steps = 0
         self._timeline = timeline
         self._make_event = make_event
         self._samples: defaultdict[str, list[float]] = defaultdict(list)
-        self._unread: list[list[tuple[str, Any]]] = []
-        self._stamps: list[tuple[str, Any]] = []
+        self._unread: list[list[_Stamp]] = []
+        self._stamps: list[_Stamp] = []
         self._stack: list[str] = []
-        self._marked: set[Any] = set()
-        self._handles: list[Any] = []
+        self._marked: set[Node] = set()
+        self._handles: list[RemovableHandle] = []
+        self._steps_before = 0
 
-    def run(self, step: Callable[[Any], Any], batch: Any) -> Any:
-        """`step(batch)`, with a stamp wherever it passes from one layer to another."""
+    def watch_next_step(self) -> None:
+        self.stop()
+        self._timeline.add_listener(self._on_phase)
+
+    def stop(self) -> None:
+        self._timeline.remove_listener(self._on_phase)
+        while self._handles:
+            self._handles.pop().remove()
         self._stamps, self._stack, self._marked = [], [''], set()
-        self._handles = [
-            register_module_forward_pre_hook(self._enter),
-            register_module_forward_hook(self._leave, always_call=True),
-        ]
-        self._timeline.taps.append(self._outside)
-        try:
-            return step(batch)
-        finally:
-            self._timeline.taps.remove(self._outside)
-            for handle in self._handles:
-                handle.remove()
+
+    def _on_phase(self, phase: Phase) -> None:
+        timeline = self._timeline
+        if self._handles:
             self._stamp('')
-            self._marked = set()
-            self._unread.append(self._stamps)
-            self.steps += 1
+            if timeline.steps > self._steps_before:
+                self._unread.append(self._stamps)
+                self.steps += 1
+                self.stop()
+        elif timeline.profilers:  # which would slow the step, and record our hooks
+            self.stop()
+        elif phase is timeline.forward:
+            self._steps_before = timeline.steps
+            self._handles = [
+                register_module_forward_pre_hook(self._enter),
+                register_module_forward_hook(self._leave, always_call=True),
+            ]
 
     def _stamp(self, name: str) -> None:
         if self._make_event is None:
@@ -70,9 +86,6 @@ class LayerProbe:
         else:
             self._stamps.append((name, self._make_event()))
             self._stamps[-1][1].record()
-
-    def _outside(self, line: Line) -> None:
-        self._stamp('')
 
     def _enter(self, module: nn.Module, args: Any) -> None:
         name = self.names.get(id(module))
@@ -88,7 +101,7 @@ class LayerProbe:
             self._stamp(self._stack[-1])
             self._mark(_grad_fn(output), name)
 
-    def _mark(self, node: Any, name: str) -> None:
+    def _mark(self, node: Node | None, name: str) -> None:
         """Backward reaches a layer at the node that made its output. The innermost claims it."""
         if node is not None and node not in self._marked:
             self._marked.add(node)

@@ -1,26 +1,24 @@
-"""Keeping a run's timeline: sampling it, looking inside heavy phases, and saving it as it goes."""
+"""Watching a run's timeline: sampling it, looking inside heavy phases, and saving it as it goes."""
 
 import os
 import socket
 import time
 from collections.abc import Callable
+from dataclasses import astuple
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import psutil
-import torch
+from torch import nn
 
-from runner_pkg.analysis import diagnosis
-from runner_pkg.analysis.run import TIMELINE_FORMAT, Run
+from runner_pkg.devices.device import Device
 from runner_pkg.distributed import comm
-from runner_pkg.distributed.wrappers import unwrap
 from runner_pkg.filesystem import files
-from runner_pkg.timeline import facts
-from runner_pkg.timeline.data_probe import queued_s
-from runner_pkg.timeline.device_clock import DeviceClock, event_maker
+from runner_pkg.timeline.data_probe import LoaderProbe, queued_s
+from runner_pkg.timeline.device_clock import DeviceClock
 from runner_pkg.timeline.layer_probe import COST_PER_MODULE_S, LayerProbe
-from runner_pkg.timeline.recorder import Timeline, Totals, minus
+from runner_pkg.timeline.record import Facts, RankTimeline, Sample, Totals, Usage
+from runner_pkg.timeline.recorder import Timeline, minus
 
 TICK_S = 0.1
 SAVE_S = 1.0
@@ -32,40 +30,47 @@ _NOT_A_STEP = ('validation', 'checkpoint', 'loader_start', 'startup', 'profiling
 
 
 class Monitor:
-    """The loop calls `tick` between steps, once `due_at` has passed."""
+    """Call `begin` before the first step, `tick` between steps once `due_at` has passed,
+    `save_if_due` now and then, and `finish` at the end.
 
-    def __init__(self, runner: Any, timeline: Timeline, *, probes: bool, compiled: bool) -> None:
-        self.timeline = timeline
+    `loader` is None under a loop that is not ours, where nothing is probed.
+    """
+
+    def __init__(
+        self,
+        timeline: Timeline,
+        log_dir: Path,
+        warn: Callable[[str], None],
+        *,
+        loader: LoaderProbe | None = None,
+        probes: bool = False,
+        compiled: bool = False,
+    ) -> None:
+        self.timeline, self.log_dir = timeline, log_dir
         self.due_at = 0.0
-        self.validations = 0
-        self.chores: list[Callable[[], None]] = []
-        self.after_first_step: list[Callable[[], None]] = []
         self.unseen: list[str] = []
-        self._runner = runner
-        self._stream = getattr(runner.train_loop, 'stream', None)
-        self._probes = probes and self._stream is not None
-        weight = next(runner.model.parameters(), None)
-        self._device = torch.device('cpu') if weight is None else weight.device
-        make_event = event_maker(self._device)
-        self._device_clock = DeviceClock(make_event, timeline) if make_event else None
-        self._layers = LayerProbe(unwrap(runner.model), timeline, make_event)
-        if compiled or (self._device.type != 'cpu' and not make_event):
-            self._layers.names = {}
+        self._warn, self._loader, self._probes = warn, loader, probes
+        self._compiled = compiled
+        self._device_clock: DeviceClock | None = None
         self._process = psutil.Process()
+        # The totals at 'begin', and at 'warm' after the first step; the same with 'device '.
         self._marks: dict[str, Totals] = {}
-        self._first_usage: dict[str, float] = {}
-        self._facts: dict[str, Any] = {}
-        self._series: list[list[float]] = []
-        self._sample_s, self._sample_at, self._save_at = 0.0, 0.0, 0.0
-        self._began = timeline.since
-        self._first_iter, self._steps_before = runner.iter, timeline.steps
-        self._path = Path(runner.log_dir, 'timeline', f'rank{comm.rank()}.json')
+        self._first_usage: Usage | None = None
+        self._series: list[Sample] = []
+        self._sample_s = self._sample_at = self._save_at = self._began = 0.0
+        self._first_iter, self._steps_before = 0, timeline.steps
+        self._validations_before, self._saves_before = timeline.validations, timeline.saves
 
-    def begin(self) -> None:
-        self._facts = facts.gather(self._runner)
-        self._first_iter = self._runner.iter
-        if self._device_clock:
-            self.timeline.taps.append(self._device_clock)
+    def begin(self, model: nn.Module, facts: Facts, first_iter: int) -> None:
+        self._facts, self._first_iter = facts, first_iter
+        self._device = Device.of(model)
+        make_event = self._device.event_maker()
+        self.layers = LayerProbe(model, self.timeline, make_event)
+        if self._compiled or not (self._device.is_host or make_event):
+            self.layers.names = {}
+        if make_event:
+            self._device_clock = DeviceClock(make_event, self.timeline)
+            self.timeline.add_listener(self._device_clock)
         self._began = self.timeline.clock()
         self._mark('begin')
         self._save(self.snapshot('running'))
@@ -88,166 +93,139 @@ class Monitor:
         return self.timeline.steps - self._steps_before - self.timeline.profiled()[1]
 
     def tick(self) -> None:
-        timeline = self.timeline
-        now = timeline.since
-        if not self._first_usage and (self.steps or timeline.profilers):
+        timeline, now, steps = self.timeline, self.timeline.since, self.steps
+        if not self._first_usage and (steps or timeline.profilers):
             self._mark('warm')
-            self._first_usage = _usage()
-            for chore in self.after_first_step:
-                chore()
+            self._first_usage = _usage_since(Usage())
         if self._first_usage and now >= self._sample_at and not timeline.profilers:
             steady = minus(self._unprofiled(), self._marks['warm'])
             self._sample(now, steady)
-            if self._probes and self.steps > 2:
-                self._plan_probes(now - self._began, steady)
-        self.keep_alive()
+            if self._probes and self._loader and steps > 2:
+                budget_s = PROBE_BUDGET * (now - self._began)
+                self._plan_data_probe(self._loader, budget_s, steady)
+                self._plan_layer_probe(budget_s)
         # Short runs are sampled more finely, so that they are looked into too.
-        self.due_at = now + min(TICK_S, (now - self._began) / 8) * (self.steps > 2)
+        self.due_at = now + min(TICK_S, (now - self._began) / 8) if steps > 2 else now
 
-    def keep_alive(self) -> None:
-        """What must go on during a long validation too."""
+    def save_if_due(self) -> None:
         now = self.timeline.since
-        self.due_at = now + TICK_S
-        for chore in self.chores:
-            chore()
-        if now >= self._save_at:
+        if now >= self._save_at and 'begin' in self._marks:
             self._save(self.snapshot('running'))
             # A slow disk is written to less often.
             self._save_at = now + max(SAVE_S, 500 * (self.timeline.clock() - now))
 
     def _sample(self, now: float, steady: Totals) -> None:
         step_s = sum(seconds for name, seconds in steady.items() if name not in _NOT_A_STEP)
-        on_gpu = self._device.type == 'cuda'
         self._series.append(
-            [
-                self._first_iter + self.timeline.steps - self._steps_before,
-                self.steps - 1,
-                round(step_s, 6),
-                round(steady.get('data_wait', 0.0), 6),
-                round(self._process.memory_info().rss / 2**20, 1),
-                round(torch.cuda.memory_allocated() / 2**20, 1) if on_gpu else 0,
-            ]
+            Sample(
+                iter=self._first_iter + self.timeline.steps - self._steps_before,
+                steps=self.steps - 1,
+                step_s=round(step_s, 6),
+                data_s=round(steady.get('data_wait', 0.0), 6),
+                memory_mb=round(self._process.memory_info().rss / 2**20, 1),
+                device_memory_mb=round(self._device.allocated_mb(), 1),
+            )
         )
-        if len(self._series) >= MAX_SAMPLES:  # rows are running sums, so dropping one loses no time
+        if len(self._series) >= MAX_SAMPLES:  # they are running sums, so dropping one loses no time
             del self._series[1:-1:2]
             self._sample_s = 2 * (now - self._began) / MAX_SAMPLES
         self._sample_at = now + self._sample_s
 
-    def _plan_probes(self, elapsed_s: float, steady: Totals) -> None:
-        stream, layers, budget_s = self._stream, self._layers, PROBE_BUDGET * elapsed_s
-        assert stream is not None
+    def _plan_data_probe(self, loader: LoaderProbe, budget_s: float, steady: Totals) -> None:
         waiting_s = steady.get('data_wait', 0) + steady.get('loader_start', 0)
-        costs = stream.costs
-        if waiting_s > HEAVY_DATA * sum(steady.values()):
-            # Tracing is taken to cost a fifth of a batch. Workers can be waited for, not spared.
-            spent_s = costs.traced_s / 5 / max(1, stream.workers)
-            affordable = not costs.traced or spent_s * (1 + 1 / costs.traced) < budget_s
-            stream.probe = stream.probe or (affordable and costs.traced < MAX_PROBES)
-        stream.timed = stream.probe or costs.batches < 200 or costs.batches < self.steps / 20
+        if waiting_s > HEAVY_DATA * sum(steady.values()) and loader.traced < MAX_PROBES:
+            # Tracing is taken to slow a batch by a fifth. Workers share that delay among them.
+            spent_s = loader.traced_s / 5 / max(1, loader.workers)
+            if not loader.traced or spent_s * (1 + 1 / loader.traced) < budget_s:
+                loader.trace_wanted = True
+        loader.timing_wanted = loader.trace_wanted or loader.batches < max(200, self.steps / 20)
+
+    def _plan_layer_probe(self, budget_s: float) -> None:
+        layers = self.layers
         cost_s = (layers.steps + 1) * len(layers.names) * COST_PER_MODULE_S
         if layers.names and layers.steps < MAX_PROBES and (not layers.steps or cost_s < budget_s):
-            loop = self._runner.train_loop
-            step = loop.step
+            layers.watch_next_step()
 
-            def probed(batch: Any) -> Any:
-                loop.step = step
-                return step(batch) if self.timeline.profilers else layers.run(step, batch)
-
-            loop.step = probed
-
-    def snapshot(self, state: str) -> dict[str, Any]:
-        timeline, marks, clock = self.timeline, self._marks, self._device_clock
+    def snapshot(self, state: str) -> RankTimeline:
+        timeline, marks, loader = self.timeline, self._marks, self._loader
         now, prefix = self._unprofiled(), ''
-        if clock:
-            clock.read(wait=state == 'finished')
+        if self._device_clock:
+            self._device_clock.read(wait=state == 'finished')
             if 'device warm' in marks:
-                now, prefix = {k: v for k, v in clock.totals.items() if k != 'profiling'}, 'device '
+                now, prefix = dict(self._device_clock.totals), 'device '
+                now.pop('profiling', None)
         profiled, profiled_steps = timeline.profiled()
         totals = timeline.totals()
-        usage = minus(_usage(), self._first_usage) if self._first_usage else {}
-        saver = vars(self._runner).get('saver')
-        return {
-            'format': TIMELINE_FORMAT,
-            'rank': comm.rank(),
-            'world_size': comm.world_size(),
-            'state': state,
-            'host': socket.gethostname(),
-            'pid': os.getpid(),
-            'saved_at': time.time(),
-            'device': self._device.type,
-            'clock': f'{self._device.type} event' if prefix else 'host',
-            'first_iter': self._first_iter,
-            'steps': self.steps,
-            'profiled_steps': profiled_steps,
-            'profiled_s': sum({**profiled, 'profiling': totals.get('profiling', 0.0)}.values()),
-            'totals': totals,
-            'train': _ran(minus(now, marks[f'{prefix}begin'])),
-            'steady': _ran(minus(now, marks.get(f'{prefix}warm', now))),
-            'one_off': self._one_off(),
-            'garbage_by_line': timeline.garbage_by_line,
-            'longest_collection_s': timeline.longest_collection_s,
-            'usage': usage,
-            'validations': self.validations,
-            'saves': saver.saves if saver else self._facts.get('saves', 0),
-            'writer_cpu_s': saver.writer.cpu_s if saver else 0.0,
-            'passes': self._stream.opened if self._stream else None,
-            'first_steps_s': self._stream.first_steps_s if self._stream else None,
-            'facts': self._facts,
-            'data': self._stream.costs.to_json() if self._stream else None,
-            'layers': self._layers.seconds_per_step(),
-            'unseen': self.unseen,
-            'series': self._series,
-        }
+        return RankTimeline(
+            rank=comm.rank(),
+            world_size=comm.world_size(),
+            state=state,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            saved_at=time.time(),
+            device=self._device.kind,
+            clock=f'{self._device.kind} event' if prefix else 'host',
+            first_iter=self._first_iter,
+            steps=self.steps,
+            profiled_steps=profiled_steps,
+            profiled_s=sum({**profiled, 'profiling': totals.get('profiling', 0.0)}.values()),
+            totals=totals,
+            train=_without_zeros(minus(now, marks[f'{prefix}begin'])),
+            steady=_without_zeros(minus(now, marks.get(f'{prefix}warm', now))),
+            one_off=self._after_train_s(),
+            garbage_by_line=timeline.garbage_by_phase,
+            longest_collection_s=timeline.longest_collection_s,
+            usage=_usage_since(self._first_usage) if self._first_usage else Usage(),
+            validations=timeline.validations - self._validations_before,
+            saves=timeline.saves - self._saves_before,
+            writer_cpu_s=timeline.writer_cpu_s,
+            passes=loader.passes if loader else None,
+            first_steps_s=loader.first_steps_s if loader else None,
+            facts=self._facts,
+            data=loader.costs() if loader else None,
+            layers=self.layers.seconds_per_step(),
+            unseen=self.unseen,
+            series=self._series,
+        )
 
-    def _one_off(self) -> Totals:
+    def _after_train_s(self) -> Totals:
         """What hooks spent after the last step, such as on an export."""
         totals: Totals = {}
-        for line in self.timeline.lines.values():
-            if line.label.endswith('.after_train'):
-                totals[line.name] = totals.get(line.name, 0.0) + line.seconds
+        for phase in self.timeline.phases.values():
+            if phase.label.endswith('.after_train'):
+                totals[phase.name] = totals.get(phase.name, 0.0) + phase.seconds
         return totals
 
-    def count_save(self) -> None:
-        self._facts['saves'] = self._facts.get('saves', 0) + 1
-
-    def _save(self, snapshot: dict[str, Any]) -> None:
+    def _save(self, snapshot: RankTimeline) -> None:
         try:
-            files.write_json(self._path.with_name(f'rank{snapshot["rank"]}.json'), snapshot)
+            files.write_json(self.log_dir / 'timeline' / f'rank{snapshot.rank}.json', snapshot)
         except OSError as error:
-            self._runner.logger.warning(f'The timeline could not be saved: {error.strerror}.')
+            self._warn(f'The timeline could not be saved: {error.strerror}.')
 
-    def finish(self, state: str, *, together: bool = True) -> None:
+    def finish(self, state: str, *, together: bool = True) -> list[RankTimeline]:
+        """Save the final timelines, and return them on rank 0. `together` gathers every rank's."""
         if 'begin' not in self._marks:
-            return
-        if self._first_usage and self._series and self.steps - 1 > self._series[-1][1]:
+            return []
+        self.layers.stop()
+        if self._series and self.steps - 1 > self._series[-1].steps:
             self._sample(self.timeline.since, minus(self._unprofiled(), self._marks['warm']))
         mine = self.snapshot(state)
-        if self._device_clock in self.timeline.taps:
-            self.timeline.taps.remove(self._device_clock)
+        if self._device_clock:
+            self.timeline.remove_listener(self._device_clock)
         self._marks.clear()
         self._save(mine)
         ranks = comm.gather(mine) if together else [mine]
         if comm.rank() != 0:
-            return
+            return []
         for snapshot in ranks[1:]:  # their disks may not be ours
             self._save(snapshot)
-        runner = self._runner
-        folder = Path(runner.log_dir)
-        result = diagnosis.diagnose(Run(folder, ranks) if together else Run.at(folder))
-        for place in (folder, Path(runner.work_dir)):
-            files.write_json(place / 'diagnosis.json', result.to_json(), indent=True)
-        if state != 'failed' and mine['steps']:
-            runner.logger.info('\n'.join(result.lines()))
+        return ranks
 
 
-def _ran(totals: Totals) -> Totals:
+def _without_zeros(totals: Totals) -> Totals:
     return {name: seconds for name, seconds in totals.items() if seconds > 0}
 
 
-def _usage() -> dict[str, float]:
-    return {
-        'wall_s': time.perf_counter(),
-        'process_cpu_s': time.process_time(),
-        'thread_cpu_s': time.thread_time(),
-        'queued_s': queued_s(),
-    }
+def _usage_since(first: Usage) -> Usage:
+    now = time.perf_counter(), time.process_time(), time.thread_time(), queued_s()
+    return Usage(*(max(0.0, a - b) for a, b in zip(now, astuple(first), strict=True)))

@@ -1,53 +1,60 @@
-"""The clock. At every instant exactly one line is running, so the lines add up to wall time."""
+"""The clock. At every instant exactly one phase is running, so the phases add up to wall time."""
 
 import gc
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-Totals = dict[str, float]
+from runner_pkg.timeline.record import Totals
+
 HOOK = 'hook:'
 
 
-class Line:
-    """One account of time. Lines that share a `name` are reported as one.
+@dataclass(slots=True, eq=False)
+class Phase:
+    """One account of time. Phases that share a `name` are reported as one.
 
-    `label` names it in traces and messages. A `light` line is bookkeeping of ours that launches
-    no device work.
+    `label` names it in traces and messages. A `host_only` phase gives the device no work, so the
+    device's clock records no event for it.
     """
 
-    __slots__ = ('label', 'light', 'name', 'seconds')
+    name: str
+    label: str
+    host_only: bool = False
+    seconds: float = 0.0
 
-    def __init__(self, name: str, label: str, light: bool) -> None:
-        self.name, self.label, self.light = name, label, light
-        self.seconds = 0.0
+
+Listener = Callable[[Phase], None]
 
 
 class Timeline:
     def __init__(self, clock: Callable[[], float] = perf_counter) -> None:
         self.clock = clock
-        self.lines: dict[str, Line] = {}
-        self.startup = self.line('startup')
-        self.loader_start = self.line('loader_start')
-        self.data_wait = self.line('data_wait')
-        self.forward = self.line('forward')
-        self.backward = self.line('backward')
-        self.optimizer = self.line('optimizer')
-        self.validation = self.line('validation')
-        self.checkpoint = self.line('checkpoint')
-        self.garbage = self.line('garbage_collection')
-        self.ranks = self.line('waiting_for_ranks')
-        self.profiling = self.line('profiling')
-        self.other = self.line('other', light=True)
-        self.idle = Line('idle', 'idle', light=True)  # between two runs; not reported
+        self.phases: dict[str, Phase] = {}
+        self.startup = self.phase('startup')
+        self.loader_start = self.phase('loader_start')
+        self.data_wait = self.phase('data_wait')
+        self.forward = self.phase('forward')
+        self.backward = self.phase('backward')
+        self.optimizer = self.phase('optimizer')
+        self.validation = self.phase('validation')
+        self.checkpoint = self.phase('checkpoint')
+        self.garbage = self.phase('garbage_collection')
+        self.ranks = self.phase('waiting_for_ranks')
+        self.profiling = self.phase('profiling')
+        self.other = self.phase('other', host_only=True)
+        self.idle = Phase('idle', 'idle', host_only=True)  # between two runs; not reported
 
         self.current = self.startup
-        self.since = clock()
-        self.taps: list[Callable[[Line], None]] = []
-        self.steps = 0
-        self.garbage_by_line: Totals = {}
+        self.began = clock()
+        self.since = self.began  # the last switch, which also serves as a cheap "now"
+        self.listeners: tuple[Listener, ...] = ()
+        self.steps = self.validations = self.saves = 0
+        self.writer_cpu_s = 0.0  # of the thread that writes checkpoints
+        self.garbage_by_phase: Totals = {}
         self.longest_collection_s = 0.0
         self.profilers = 0
         self._profiled: Totals = {}
@@ -56,42 +63,48 @@ class Timeline:
         self._collecting_since = 0.0
         self._thread = threading.get_ident()
 
-    def line(self, name: str, label: str | None = None, *, light: bool = False) -> Line:
+    def phase(self, name: str, label: str | None = None, *, host_only: bool = False) -> Phase:
         label = label or name
-        if label not in self.lines:
-            self.lines[label] = Line(name, label, light)
-        return self.lines[label]
+        if label not in self.phases:
+            self.phases[label] = Phase(name, label, host_only)
+        return self.phases[label]
 
-    def switch(self, line: Line) -> Line:
-        """Bill the time since the last switch, start `line`, and return the one it replaces."""
+    def switch(self, phase: Phase) -> Phase:
+        """Count the time since the last switch, start `phase`, and return the one it replaces."""
         now = self.clock()
         previous = self.current
         previous.seconds += now - self.since
         self.since = now
-        self.current = line
-        if self.taps:
-            for tap in self.taps:
-                tap(line)
+        self.current = phase
+        for listener in self.listeners:
+            listener(phase)
         return previous
 
     @contextmanager
-    def billing(self, line: Line) -> Iterator[None]:
-        """After an error `line` stays current, which lets the runner say where it happened."""
-        previous = self.switch(line)
+    def during(self, phase: Phase) -> Iterator[None]:
+        """After an error `phase` stays current, which lets the runner say where it happened."""
+        previous = self.switch(phase)
         yield
         self.switch(previous)
+
+    def add_listener(self, listener: Listener) -> None:
+        """`listener` hears of each phase as it starts. It may remove itself when it does."""
+        self.listeners += (listener,)
+
+    def remove_listener(self, listener: Listener) -> None:
+        self.listeners = tuple(each for each in self.listeners if each != listener)
 
     def compute_s(self) -> float:
         return self.forward.seconds + self.backward.seconds + self.optimizer.seconds
 
     def totals(self) -> Totals:
-        """Seconds so far for each line that has run."""
+        """Seconds so far for each phase that has run."""
         running, elapsed = self.current, self.clock() - self.since
         totals: Totals = {}
-        for line in list(self.lines.values()):
-            seconds = line.seconds + elapsed if line is running else line.seconds
+        for phase in list(self.phases.values()):
+            seconds = phase.seconds + elapsed if phase is running else phase.seconds
             if seconds:
-                totals[line.name] = totals.get(line.name, 0.0) + seconds
+                totals[phase.name] = totals.get(phase.name, 0.0) + seconds
         return totals
 
     def set_profiled(self, on: bool) -> None:
@@ -120,17 +133,17 @@ class Timeline:
         finally:
             gc.callbacks.remove(self._on_collection)
 
-    def _on_collection(self, phase: str, info: dict[str, Any]) -> None:
-        if phase == 'start':
+    def _on_collection(self, moment: str, info: dict[str, Any]) -> None:
+        if moment == 'start':
             self._collecting_since = self.clock()
         elif threading.get_ident() == self._thread:
             # A collection can begin inside `switch`, so this moves time and does not switch.
             seconds = self.clock() - self._collecting_since
-            line = self.current
-            line.seconds -= seconds
+            phase = self.current
+            phase.seconds -= seconds
             self.garbage.seconds += seconds
             self.longest_collection_s = max(self.longest_collection_s, seconds)
-            self.garbage_by_line[line.name] = self.garbage_by_line.get(line.name, 0.0) + seconds
+            self.garbage_by_phase[phase.name] = self.garbage_by_phase.get(phase.name, 0.0) + seconds
 
 
 def minus(totals: Mapping[str, float], earlier: Mapping[str, float]) -> Totals:

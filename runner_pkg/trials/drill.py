@@ -12,11 +12,10 @@ import torch
 
 from runner_pkg.config.load import load_config
 from runner_pkg.errors import InputError, RunError
-from runner_pkg.hooks.base import Hook
-from runner_pkg.runner import Runner
+from runner_pkg.hooks.base import Hook, OurRunner
 from runner_pkg.state.plain import Flattener
 from runner_pkg.trials.processes import Trial
-from runner_pkg.trials.sandbox import PROFILERS, StopAt, sandboxed, shorten
+from runner_pkg.trials.sandbox import PROFILERS, StopAt, sandboxed, shorten, trial_runner
 
 SAVE_EVERY = 2
 
@@ -45,15 +44,17 @@ class Witness(Hook):
     def __init__(self, folder: Path, kill_at: int | None) -> None:
         self._folder, self._kill_at = folder, kill_at
 
-    def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+    def before_train_iter(self, runner: OurRunner, batch_idx: int, data_batch: Any = None) -> None:
         self._seen = dict(fingerprints(data_batch, 'batch'))
         self._seen.update(fingerprints(runner.optim_wrapper.get_lr(), 'learning rate'))
 
     def after_train_iter(
-        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
+        self, runner: OurRunner, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
         self._seen.update(fingerprints(outputs, 'output'))
         self._seen.update(fingerprints(runner.model.state_dict(), 'weights'))
+        if isinstance(loss := getattr(runner, 'loss', None), torch.nn.Module):
+            self._seen.update(fingerprints(loss.state_dict(), 'loss'))
         self._seen.update(fingerprints(runner.optim_wrapper.state_dict(), 'optimizer'))
         torch.save(self._seen, self._folder / f'{runner.iter + 1}.step')
         if runner.iter + 1 == self._kill_at:
@@ -72,7 +73,7 @@ def _attempt(
     randomness = cfg.get('randomness') or {}
     cfg.randomness = {**randomness, 'seed': randomness.get('seed') or 0}
     cfg.resume = 'auto'
-    runner = Runner.from_cfg(cfg)
+    runner = trial_runner(cfg)
     shorten(runner, max(2, steps * 5 // 12), val_batches=2)
     runner.register_hook(Witness(folder, kill_at))
     runner.register_hook(StopAt(steps, 'the drill is over'))

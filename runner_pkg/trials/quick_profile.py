@@ -2,30 +2,31 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
+from runner_pkg.config.text import RunConfig
+from runner_pkg.devices.device import Device
 from runner_pkg.errors import InputError
 from runner_pkg.hooks import CProfileHook, ProfilerHook
-from runner_pkg.runner import Runner
-from runner_pkg.trials.sandbox import PROFILERS, StopAt, sandboxed
+from runner_pkg.trials.sandbox import PROFILERS, StopAt, sandboxed, trial_runner
 
 WARM_UP, STEPS = 10, 5
 _WRITERS = ('CheckpointHook', 'TopKCheckpointHook', 'ExportHook')
 
 
-def quick_profile(cfg: Any) -> None:
+def quick_profile(cfg: RunConfig) -> None:
     work_dir = cfg.get('work_dir') or os.path.join('work_dirs', Path(cfg.filename).stem)
     trial = sandboxed(cfg, Path(work_dir, 'profile'), without=(*PROFILERS, *_WRITERS))
-    trial.default_hooks = {**(trial.get('default_hooks') or {}), 'checkpoint': None}
     trial.val_dataloader = trial.val_evaluator = trial.val_cfg = None
-    runner = Runner.from_cfg(trial)
+    runner = trial_runner(trial)
     if runner.max_iters < 2:
         raise InputError('--profile needs a run of at least 2 steps.')
     steps = max(1, min(STEPS, runner.max_iters // 3))
     start = min(WARM_UP, runner.max_iters - 2 * steps)
-    cuda = runner.device.type == 'cuda'
     operators = ProfilerHook(
-        by_epoch=False, start=start, profile_times=steps, activity_with_cuda=cuda
+        by_epoch=False,
+        start=start,
+        profile_times=steps,
+        activity_with_cuda=Device(runner.device).is_gpu,
     )
     functions = CProfileHook(start=start + steps, profile_times=steps)
     for hook in (operators, functions, StopAt(start + 2 * steps, 'the profile is complete')):

@@ -1,40 +1,53 @@
 """Making a config safe to try out, and a run short."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from mmengine.registry import DefaultScope
+
 from runner_pkg import hooks
-from runner_pkg.builders.check import check_config
+from runner_pkg.builders.check import check_config, scope_of
+from runner_pkg.builders.hooks import DEFAULTS, class_of, configured
+from runner_pkg.builders.loops import counts_epochs
+from runner_pkg.builders.runner_type import runner_class
 from runner_pkg.config.overrides import walk
 from runner_pkg.config.text import RunConfig, copy_tree
-from runner_pkg.hooks.base import Hook
+from runner_pkg.errors import ConfigError
+from runner_pkg.hooks.base import (
+    Hook,
+    OurRunner,
+)
 from runner_pkg.loops.triggers import ValidationPlan
+from runner_pkg.runner import Runner
+from runner_pkg.state.policy import writes_checkpoints
 
 PROFILERS = ('ProfilerHook', 'NPUProfilerHook', 'CProfileHook')
+_WRITERS = {*hooks.__all__} - {'Hook'}
 _PLACES = ('log_dir', 'path', 'json_trace_path', 'result_path')
 
 
-def type_name(cfg: Any) -> str:
-    kind = cfg.get('type', '') if isinstance(cfg, Mapping) else type(cfg)
-    return str(getattr(kind, '__name__', kind)).rpartition('.')[2]
+def _kinds(hook: Any) -> set[str]:
+    """The names of a hook's class and of its bases, so that a subclass counts as its base."""
+    return {kind.__name__ for kind in getattr(class_of(hook), '__mro__', ())}
 
 
-def sandboxed(cfg: Any, work_dir: Path, without: Collection[str] = ()) -> RunConfig:
-    """A copy that writes only under `work_dir`, and reports to no server."""
+def sandboxed(cfg: RunConfig, work_dir: Path, without: Collection[str] = ()) -> RunConfig:
+    """A copy that writes only under `work_dir`, and has no sink and no hook of those kinds."""
     settings = copy_tree(cfg)
     check_config(settings, cfg.filename or '')
-    dropped = {*without, 'VisdomHook'}
-    defaults = settings.get('default_hooks') or {}
-    for name, hook in defaults.items():
-        defaults[name] = None if type_name(hook) in dropped else hook
-    settings['custom_hooks'] = [
-        h for h in settings.get('custom_hooks') or () if type_name(h) not in dropped
-    ]
-    for hook in [*defaults.values(), *settings['custom_hooks']]:
-        if isinstance(hook, dict) and type_name(hook) in ('', *hooks.__all__):
-            hook.pop('out_dir', None)
-            hook.update({k: str(work_dir / Path(hook[k]).name) for k in _PLACES if hook.get(k)})
+    settings.update(default_hooks=dict.fromkeys(DEFAULTS), custom_hooks=[])
+    with DefaultScope.overwrite_default_scope(scope_of(settings)):
+        for path, hook in configured(copy_tree(cfg), counts_epochs(cfg.get('train_cfg'))).items():
+            if _kinds(hook) & {*without, 'SinkHook'}:
+                continue
+            if isinstance(hook, dict) and _kinds(hook) & _WRITERS:
+                hook.pop('out_dir', None)
+                hook.update({k: str(work_dir / Path(hook[k]).name) for k in _PLACES if hook.get(k)})
+            if path.startswith('default_hooks.'):
+                settings['default_hooks'][path.removeprefix('default_hooks.')] = hook
+            else:
+                settings['custom_hooks'].append(hook)
     for _, part in walk([settings.get('val_evaluator'), settings.get('test_evaluator')]):
         if isinstance(part, dict) and part.get('save_to'):
             part['save_to'] = Path(part['save_to']).name
@@ -46,28 +59,42 @@ def sandboxed(cfg: Any, work_dir: Path, without: Collection[str] = ()) -> RunCon
     return RunConfig(settings, filename=cfg.filename, cfg_text=' ')
 
 
-def shorten(runner: Any, epoch_steps: int, val_batches: int) -> None:
+def trial_runner(trial: RunConfig) -> Runner:
+    """The runner of a sandboxed config, of the class that its `runner_type` names."""
+    kind = runner_class(trial)
+    if not (isinstance(kind, type) and issubclass(kind, Runner)):
+        raise ConfigError(
+            f"{trial.filename}: runner_type: a trial needs runner_pkg's Runner or a subclass of "
+            f'it, not {kind.__module__}.{kind.__name__}.'
+        )
+    runner = kind.from_cfg(trial)
+    for hook in runner.hooks:  # a subclass may have set its out_dir itself
+        if writes_checkpoints(type(hook)):
+            hook.out_dir = None
+    return runner
+
+
+def shorten(runner: Runner, epoch_steps: int, val_batches: int) -> None:
     """Cut epochs and validations short. Limits stay as they are, so schedules do too."""
+    runner.build_for_training()
     loop = runner.train_loop
     if hasattr(loop, 'stream'):
         loop.stream.limit = epoch_steps if runner.by_epoch else None
         loop.plan = ValidationPlan(1, 1 if runner.by_epoch else epoch_steps)
-    # mmengine's order of building decides who draws which random numbers.
-    *_, val_loop = runner.optim_wrapper, runner.param_schedulers, runner.val_loop
-    if hasattr(val_loop, 'stream'):
-        val_loop.stream.limit = val_batches
+    if hasattr(runner.val_loop, 'stream'):
+        runner.val_loop.stream.limit = val_batches
 
 
 class StopAt(Hook):
     """Ends the run, with `save` a checkpoint too, once `step` steps are done."""
 
-    light = True
+    host_only = True
 
     def __init__(self, step: int, reason: str, save: bool = False) -> None:
         self.step, self.reason, self.save = step, reason, save
 
     def after_train_iter(
-        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
+        self, runner: OurRunner, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
         if runner.iter + 1 >= self.step:
             runner.halt(self.reason, save=self.save)

@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
-from runner_pkg.builders.model import initialise
+from runner_pkg.config.text import RunConfig
 from runner_pkg.data.batches import length_of
+from runner_pkg.devices.device import Device
 from runner_pkg.distributed.wrappers import unwrap
 from runner_pkg.errors import InputError
-from runner_pkg.loops import steps
+from runner_pkg.models.preparation import initialise
 from runner_pkg.runner import Runner
-from runner_pkg.timeline.recorder import Line
-from runner_pkg.timeline.shadows import shadowed
-from runner_pkg.trials.sandbox import PROFILERS, sandboxed
+from runner_pkg.timeline.recorder import Phase
+from runner_pkg.trials.sandbox import PROFILERS, sandboxed, trial_runner
 
 FORMAT = 1
 NAMES = ('test_fw_time', 'train_fw_time', 'train_bw_time', 'train_fw_bw_time', 'train_loader_time')
@@ -48,37 +48,34 @@ def _repeat(
 
 
 def _time_training(
-    runner: Any, batch: Any, sync: Callable[[], None], warmup: int, count: int
+    runner: Runner, batch: Any, sync: Callable[[], None], warmup: int, count: int
 ) -> Any:
     """Forward and backward inside the model's own step. The optimizer's time is in neither."""
-    timeline, step = runner.timeline, steps.train_step(runner, runner.settings.get('compile'))
+    timeline = runner.timeline
 
     def synced_clock() -> float:
         sync()
         return perf_counter()
 
-    def spent(line: Line) -> float:
-        seconds, line.seconds = line.seconds, 0.0
+    def spent(phase: Phase) -> float:
+        seconds, phase.seconds = phase.seconds, 0.0
         return seconds
 
     timeline.clock, rows = synced_clock, []
     runner.model.train()
-    with shadowed(
-        runner.optim_wrapper, timeline, ddp=False, compiled=bool(runner.settings.get('compile'))
-    ):
+    with runner.step.training():
         for _ in range(warmup + count):
             fresh = copy.deepcopy(batch)  # a data preprocessor may change it in place
-            with timeline.billing(timeline.forward):
-                step(fresh)
+            runner.step.run(fresh)
             rows.append((spent(timeline.forward), spent(timeline.backward)))
     return zip(*rows[warmup:], strict=True)
 
 
-def measure(cfg: Any, warmup: int, count: int) -> dict[str, Any]:
+def measure(cfg: RunConfig, warmup: int, count: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix='runner_pkg_time_') as folder:
         trial = sandboxed(cfg, Path(folder), without=PROFILERS)
         trial.log_level = 'ERROR'
-        runner = Runner.from_cfg(trial)
+        runner = trial_runner(trial)
         if runner.train_loop is None or runner.optim_wrapper is None:
             raise InputError(
                 f'{cfg.filename}: timing needs train_dataloader, train_cfg and optim_wrapper.'
@@ -87,7 +84,7 @@ def measure(cfg: Any, warmup: int, count: int) -> dict[str, Any]:
         runner.message_hub.update_info_dict(
             {'iter': 0, 'epoch': 0, 'max_iters': runner.max_iters, 'max_epochs': runner.max_epochs}
         )
-        device = getattr(torch, runner.device.type)
+        device = Device(runner.device)
         batches = _endless(runner.train_dataloader)
         batch = next(batches)
         # Batches that workers made ahead must be used up before the loader's pace shows.
@@ -102,7 +99,7 @@ def measure(cfg: Any, warmup: int, count: int) -> dict[str, Any]:
         runner.model.eval()
         with torch.no_grad():
             test = _repeat(
-                lambda: steps.evaluate(runner, 'val', sample, samples_wanted=False),
+                lambda: runner.step.evaluate(sample, 'val', samples_wanted=False),
                 device.synchronize,
                 warmup,
                 count,

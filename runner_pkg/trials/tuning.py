@@ -11,19 +11,23 @@ from statistics import fmean, stdev
 from time import monotonic
 from typing import Any
 
-import torch
+from mmengine.optim import OptimWrapper
 
 from runner_pkg.analysis.diagnosis import diagnose
 from runner_pkg.analysis.noise import STUDENT_T
 from runner_pkg.analysis.run import Run
+from runner_pkg.compat.configs import content_of
 from runner_pkg.config.load import load_config
 from runner_pkg.config.overrides import put
 from runner_pkg.config.text import copy_tree, to_python
+from runner_pkg.devices.device import Device
 from runner_pkg.errors import InputError, RunError
-from runner_pkg.hooks.base import Hook
-from runner_pkg.runner import Runner
+from runner_pkg.hooks.base import (
+    Hook,
+    OurRunner,
+)
 from runner_pkg.trials.processes import Outcome, Trial
-from runner_pkg.trials.sandbox import PROFILERS, sandboxed
+from runner_pkg.trials.sandbox import PROFILERS, sandboxed, trial_runner
 
 SAFE_PREFIXES = ('train_dataloader.', 'env_cfg.')
 LEAST_GAIN = 1.03
@@ -74,11 +78,22 @@ class Change:
         return len(self.after_s) >= 4 and (self.measured or 0) < 1.15
 
 
+@dataclass(frozen=True)
+class _Timed:
+    """What a trial found. `numerics` are the options that it could use, but change results."""
+
+    steps: int
+    step_s: float
+    run: Run
+    could_pin: bool
+    numerics: list[dict[str, Any]]
+
+
 class _Stopwatch(Hook):
     """Times the steps after warm-up, and ends the trial after `steps` or `seconds`."""
 
     priority = 'LOWEST'
-    light = True
+    host_only = True
 
     def __init__(self, steps: float, seconds: float) -> None:
         self._steps, self._seconds = steps, seconds
@@ -86,7 +101,7 @@ class _Stopwatch(Hook):
         self.began = self.elapsed_s = 0.0
 
     def after_train_iter(
-        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
+        self, runner: OurRunner, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
         warm_up = min(WARM_UP, runner.max_iters // 2) or 1
         if runner.iter + 1 == warm_up:
@@ -98,8 +113,8 @@ class _Stopwatch(Hook):
                 self.elapsed_s = self._now(runner) - self.began
                 runner.halt('the trial is over')
 
-    def _now(self, runner: Any) -> float:
-        getattr(torch, runner.device.type).synchronize()
+    def _now(self, runner: OurRunner) -> float:
+        Device.of(runner.model).synchronize()
         return monotonic()
 
 
@@ -110,49 +125,55 @@ def _trial(
     folder: Path,
     steps: float,
     seconds: float,
-) -> Any:
+) -> _Timed:
     cfg = load_config(path, overrides)
     for key, value in options.items():
-        put(cfg._cfg_dict, key.split('.'), value)
-    runner = Runner.from_cfg(sandboxed(cfg, folder, (*PROFILERS, 'ExportHook')))
+        put(content_of(cfg), key.split('.'), value)
+    runner = trial_runner(sandboxed(cfg, folder, (*PROFILERS, 'ExportHook')))
     stopwatch = runner.register_hook(_Stopwatch(steps, seconds))
     runner.train()
     if not stopwatch.elapsed_s:
         raise InputError(f'{path}: the run is too short to time.')
     wrapper = runner.settings['optim_wrapper']
-    traits = {
-        'amp': type(runner.optim_wrapper).__name__ == 'OptimWrapper' and isinstance(wrapper, dict),
-        'images': any(parameter.ndim == 4 for parameter in runner.model.parameters()),
-        'pinned': getattr(runner.train_dataloader, 'pin_memory', True),
-        'compiled': bool(runner.settings.get('compile')),
-    }
-    return stopwatch.timed, stopwatch.elapsed_s / stopwatch.timed, Run.at(folder), traits
+    untried: list[dict[str, Any]] = []
+    if type(runner.optim_wrapper) is OptimWrapper and isinstance(wrapper, dict):
+        untried.append({'optim_wrapper.type': 'AmpOptimWrapper'})
+    if any(parameter.ndim == 4 for parameter in runner.model.parameters()):
+        untried.append({'channels_last': True})
+    if not runner.settings.get('compile'):
+        untried.append({'compile': True})
+    pinned = getattr(runner.train_dataloader, 'pin_memory', True)
+    return _Timed(
+        stopwatch.timed,
+        stopwatch.elapsed_s / stopwatch.timed,
+        Run.at(folder),
+        could_pin=Device(runner.device).is_gpu and not pinned,
+        numerics=untried,
+    )
 
 
-def candidates(run: Run, traits: dict[str, bool], numerics: bool) -> list[Change]:
+def candidates(first: _Timed, numerics: bool) -> list[Change]:
     """The findings' fixes, then settings that no rule can judge and only a trial can."""
-    findings, facts = diagnose(run).findings, run.ranks[0]['facts']
+    findings, facts = diagnose(first.run).findings, first.run.ranks[0].facts
     changes = [
         Change(finding.cfg_options, finding.speedup)
         for finding in findings
         if finding.cfg_options and all(key.startswith(SAFE_PREFIXES) for key in finding.cfg_options)
     ]
     waits = any(finding.cause == 'data_loading' for finding in findings)
-    if waits and facts['loader_in_config'] and not facts['iterable']:
-        if facts['workers']:
+    if waits and facts.loader_in_config and not facts.iterable:
+        if facts.workers:
             changes.append(Change({'train_dataloader.prefetch_factor': 8}))
         elif not any('train_dataloader.num_workers' in change.options for change in changes):
             options = {
                 'train_dataloader.num_workers': 1,
                 'train_dataloader.persistent_workers': True,
             }
-            changes.append(Change({**options, 'env_cfg.num_threads': max(1, facts['threads'] - 1)}))
-    if run.ranks[0]['device'] == 'cuda' and facts['loader_in_config'] and not traits['pinned']:
+            changes.append(Change({**options, 'env_cfg.num_threads': max(1, facts.threads - 1)}))
+    if first.could_pin and facts.loader_in_config:
         changes.append(Change({'train_dataloader.pin_memory': True}))
     if numerics:
-        changes += [Change({'optim_wrapper.type': 'AmpOptimWrapper'})] * traits['amp']
-        changes += [Change({'channels_last': True})] * traits['images']
-        changes += [Change({'compile': True})] * (not traits['compiled'])
+        changes += map(Change, first.numerics)
     return changes
 
 
@@ -181,10 +202,10 @@ class Tuner:
         first = self._run({}, seconds, None)
         if first.error:
             raise (InputError if first.bad_input else RunError)(first.error)
-        self._steps, _, run, traits = first.value
-        for line in diagnose(run).lines():
+        self._steps = first.value.steps
+        for line in diagnose(first.value.run).lines():
             self._say(line)
-        changes = candidates(run, traits, numerics)
+        changes = candidates(first.value, numerics)
         for index, change in enumerate(changes):
             share_s = (self._deadline - monotonic()) / (len(changes) - index)
             self._say(f'[{index + 1}/{len(changes)}] Trying {change.text}')
@@ -206,7 +227,7 @@ class Tuner:
                 if outcome.error:
                     change.error = outcome.error if monotonic() < self._deadline else None
                     return
-                times[changed] = outcome.value[1]
+                times[changed] = outcome.value.step_s
             change.before_s.append(times[False])
             change.after_s.append(times[True])
             round_s = monotonic() - began

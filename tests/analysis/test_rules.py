@@ -6,6 +6,8 @@ import pytest
 from runner_pkg.analysis import trends
 from runner_pkg.analysis.diagnosis import diagnose
 from runner_pkg.analysis.run import Run
+from runner_pkg.filesystem.typed_json import from_json
+from runner_pkg.timeline.record import RankTimeline, Sample
 
 HEALTHY = {
     'forward': 40,
@@ -54,7 +56,7 @@ def rank(number=0, *, seconds=None, facts=None, batch=(0.002, 0.0), **fields):
     )
     timeline['usage'] = dict(wall_s=wall_s, thread_cpu_s=wall_s, process_cpu_s=wall_s, queued_s=0)
     timeline.update(facts={**settings, **(facts or {})}, data=data, layers={}, unseen=[], series=[])
-    return {**timeline, **fields}
+    return from_json(RankTimeline, {**timeline, **fields})
 
 
 def findings(*ranks):
@@ -184,7 +186,7 @@ def series(step_s, memory_mb):
     noise, rows, total = random.Random(0), [], 0.0
     for step in range(0, 1000, 10):
         total += 10 * step_s(step) * noise.uniform(0.9, 1.1)
-        rows.append([step, step, total, 0, memory_mb(step), 0])
+        rows.append(Sample(step, step, total, 0, memory_mb(step), 0))
     return rows
 
 

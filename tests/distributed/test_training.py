@@ -1,4 +1,5 @@
 import gzip
+import itertools
 import json
 
 import pytest
@@ -120,3 +121,25 @@ def test_each_rank_writes_its_own_trace(job):
 def test_steps_between_logs_make_no_blocking_exchange(job):
     done = job(default_hooks=dict(logger=dict(interval=100))).run(2)
     assert len(set(done.seen()['exchanges'][:11])) == 1
+
+
+@pytest.mark.parametrize('fsdp', [None, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_loss_that_learns_does_so_on_two_ranks_as_on_one(job, fsdp):
+    optimizer = dict(optimizer=dict(type='SGD', lr=0.1, momentum=0.9), accumulative_counts=2)
+    optimizer['clip_grad'] = None if fsdp else dict(max_norm=0.3)
+    common = dict(loss=dict(type='Tempered'), optim_wrapper=optimizer)
+    alone = job(**common, train_dataloader=loader(32)).run(1).seen()
+    pair = job(**common, train_dataloader=loader(16), fsdp=fsdp).run(2)
+    assert alone['loss_state']['log_scale'] != 0
+    for rank, part in itertools.product((0, 1), ('weights', 'loss_state')):
+        torch.testing.assert_close(pair.seen(rank)[part], alone[part], rtol=0, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_each_rank_resumes_its_own_state_of_the_loss(job):
+    common = dict(delicate=True, loss=dict(type='Tempered', counting=True))
+    whole, parts = job(**common).run(2), job(**common).run(2)
+    parts.run(2, '--resume', 'iter_10.pth')
+    assert parts.seen()['first_iter'] == 10
+    for rank, part in itertools.product((0, 1), ('weights', 'loss_state')):
+        torch.testing.assert_close(parts.seen(rank)[part], whole.seen(rank)[part], rtol=0, atol=0)

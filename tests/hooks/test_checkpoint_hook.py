@@ -1,10 +1,13 @@
 import hashlib
 import math
+import signal
 
 import pytest
 import torch
+from mmengine.hooks import CheckpointHook as StockCheckpointHook
 
 from runner_pkg.errors import CheckpointError
+from runner_pkg.hooks import CheckpointHook
 from tests import kit
 
 
@@ -93,3 +96,41 @@ def test_a_run_does_not_resume_from_another_that_shares_its_out_dir(tmp_path, mo
         kit.train(cfg, work_dir=tmp_path / 'other/run')
     with pytest.raises(CheckpointError, match='another run that shares this out_dir'):
         kit.train(cfg, resume=True)
+
+
+class Keeper(CheckpointHook):
+    pass
+
+
+class Preset(CheckpointHook):
+    def __init__(self, folder):
+        super().__init__(interval=1, filename_tmpl='m_{}.pth', out_dir=folder)
+
+
+class StockKeeper(StockCheckpointHook):
+    pass
+
+
+@pytest.mark.parametrize('kind', [Keeper, Preset, StockKeeper])
+@pytest.mark.parametrize('registered', [False, True])
+def test_a_subclass_of_any_name_spares_an_older_run_and_resumes(tmp_path, kind, registered):
+    out = str(tmp_path / 'out')
+    given = (
+        dict(folder=out)
+        if kind is Preset
+        else dict(interval=1, filename_tmpl='m_{}.pth', out_dir=out)
+    )
+
+    def train(*hooks, **keys):
+        listed = None if registered else dict(type=kind, **given)
+        cfg = kit.config(tmp_path / 'run', default_hooks=dict(checkpoint=listed), **keys)
+        return kit.train(cfg, *hooks, *([kind(**given)] if registered else []))
+
+    whole = train()
+    with pytest.raises(SystemExit):
+        train(kit.signal_at('after_train_iter', 6, signal.SIGTERM))
+    (aside,) = (tmp_path / 'out/run').glob('before_*')
+    assert kit.checkpoints(aside) == ['m_1.pth', 'm_2.pth', 'm_3.pth']
+    assert kit.checkpoints(tmp_path / 'out/run') == ['iter_7.pth', 'm_1.pth']
+    resumed = train(resume=True)
+    assert 'at step 7' in kit.log_of(resumed) and kit.weights(resumed) == kit.weights(whole)

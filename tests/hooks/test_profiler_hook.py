@@ -116,7 +116,7 @@ def test_phases_hooks_and_layers_are_named_ranges_in_strict_json(tmp_path):
         'say "hi"',
     }
     assert wanted <= set(names(path)) and read(path)['distributedInfo']['rank'] == 0
-    assert read(tmp_path / 'a"b/t.json') == read(path) and not runner.timeline.taps
+    assert read(tmp_path / 'a"b/t.json') == read(path) and not runner.timeline.listeners
 
 
 def test_a_repair_leaves_the_fields_after_a_name_alone(tmp_path):
@@ -211,7 +211,7 @@ def test_bad_arguments_fail_before_the_first_step(tmp_path, arguments, message):
 def test_a_running_job_profiles_when_asked(tmp_path):
     def ask(runner):
         assert main(['profile', str(tmp_path), '--steps', '3']) == 0
-        runner.monitor.due_at = 0
+        runner._training.monitor.due_at = 0
 
     kit.train(kit.config(tmp_path), kit.At('after_train_iter', 6, ask))
     assert [steps_in(path) for path in tmp_path.rglob('*.pt.trace.json.gz')] == [[7, 8, 9]]

@@ -96,8 +96,8 @@ def test_a_lone_test_shows_its_progress(make_run):
 def test_the_loss_is_read_once_an_interval(make_run, open_terminal, monkeypatch):
     read_at = []
 
-    def note(runner, *_, **__):
-        read_at.append(runner.iter + 1)
+    def note(hub, *_, **__):
+        read_at.append(hub.get_info('iter') + 1)
         return {}
 
     open_terminal()

@@ -11,8 +11,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from runner_pkg.errors import ConfigError
-from runner_pkg.hooks import VisdomHook, visdom_hook
-from runner_pkg.logs import visdom_client
+from runner_pkg.hooks import VisdomHook
+from runner_pkg.logs.sinks import visdom, visdom_client
 
 PYTHON = os.environ.get('RUNNER_PKG_VISDOM_PYTHON')
 needs_visdom = pytest.mark.skipif(not PYTHON, reason='RUNNER_PKG_VISDOM_PYTHON is not set')
@@ -153,7 +153,7 @@ class TestOnOneRunner:
         assert recorder.traces['train/loss']['x'] == [3, 6, 9, 12]
 
     def test_a_long_curve_is_thinned_and_keeps_its_ends(self, make_run, recorder, monkeypatch):
-        monkeypatch.setattr(visdom_hook, '_MAX_POINTS', 10)
+        monkeypatch.setattr(visdom, '_MAX_POINTS', 10)
         run = make_run({**hook(recorder.server_port), 'interval': 1}, epochs=6).train()
         points = curve(recorder.traces['train/loss'])
         assert 5 <= len(points) <= 10 and (min(points), max(points)) == (1, 36)

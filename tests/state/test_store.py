@@ -72,7 +72,7 @@ def killed_at_call(cfg, count):
         return wrapped
 
     def arm(runner):
-        runner.saver.writer.wait()
+        runner._checkpoints.saver.writer.wait()
         for name in ('replace', 'unlink', 'fsync'):
             setattr(os, name, dying(getattr(os, name)))
 
@@ -96,7 +96,7 @@ def test_a_kill_at_each_point_of_a_save_leaves_a_good_checkpoint_and_no_lock(tmp
 
 def out_of_space(cfg):
     def limit(runner):
-        runner.saver.writer.wait()
+        runner._checkpoints.saver.writer.wait()
         resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
 
     kit.train(cfg, kit.At('before_train_iter', 6, limit))

@@ -8,6 +8,7 @@ import torch
 
 from runner_pkg import Runner
 from runner_pkg.analysis.run import Run
+from runner_pkg.devices import device as devices
 from runner_pkg.timeline import monitor
 from runner_pkg.timeline.device_clock import DeviceClock
 from runner_pkg.timeline.recorder import Timeline
@@ -22,8 +23,8 @@ def on_a_fake_clock(cfg, costs):
     """Trains with a clock that moves only at the stages in `costs`."""
     runner, now = Runner.from_cfg({**cfg, 'watchdog': False}), [0.0]
     runner.timeline.clock, runner.timeline.since = lambda: now[0], 0.0
-    for line in runner.timeline.lines.values():
-        line.seconds = 0.0
+    for phase in runner.timeline.phases.values():
+        phase.seconds = 0.0
 
     def spend(seconds):
         now[0] += seconds
@@ -36,7 +37,7 @@ def on_a_fake_clock(cfg, costs):
     return runner
 
 
-def test_each_second_goes_to_one_line_and_a_rare_stall_counts_in_full(tmp_path):
+def test_each_second_goes_to_one_phase_and_a_rare_stall_counts_in_full(tmp_path):
     on_a_fake_clock(kit.config(tmp_path), [('after_train_iter', 8, 100)])
     result = diagnosis(tmp_path)
     measured = {name: seconds for name, seconds in result['phases'].items() if seconds}
@@ -59,8 +60,8 @@ def test_the_saved_timeline_is_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(monitor, 'MAX_SAMPLES', 16)
     cfg = kit.config(tmp_path, train_cfg=dict(max_epochs=40), default_hooks=dict(checkpoint=None))
     on_a_fake_clock(cfg, [])
-    series = Run.at(tmp_path).ranks[0]['series']
-    assert len(series) <= 16 and series[-1][:3] == [200, 199, 199 * 3]
+    series = Run.at(tmp_path).ranks[0].series
+    assert len(series) <= 16 and series[-1][:3] == (200, 199, 199 * 3)
 
 
 class Waits:
@@ -124,13 +125,13 @@ def test_a_layer_is_billed_for_its_backward_and_probes_change_no_weight(tmp_path
     assert kit.weights(probed) == kit.weights(plain)
 
 
-def test_garbage_collection_has_its_own_line(tmp_path):
+def test_garbage_collection_has_its_own_phase(tmp_path):
     kit.train(kit.config(tmp_path), kit.At('after_train_iter', 3, lambda _: gc.collect()))
     phases = diagnosis(tmp_path)['phases']
     assert phases['garbage_collection'] > 10 * phases['hook:At']
 
 
-def test_a_model_that_calls_backward_itself_gets_one_line_for_both(tmp_path):
+def test_a_model_that_calls_backward_itself_gets_one_phase_for_both(tmp_path):
     class Own(kit.Wrapped):
         def train_step(self, data, optim_wrapper):
             losses = self(*data, mode='loss')
@@ -180,8 +181,8 @@ class Event:
 def test_the_device_clock_bills_work_to_who_launched_it_and_reuses_its_events():
     device = Device()
     timeline = Timeline(lambda: device.host)
-    clock, logger = DeviceClock(device.event, timeline), timeline.line('hook:Logger')
-    timeline.taps.append(clock)
+    clock, logger = DeviceClock(device.event, timeline), timeline.phase('hook:Logger')
+    timeline.add_listener(clock)
     for _ in range(500):
         timeline.switch(timeline.data_wait)
         device.host += 1
@@ -205,7 +206,7 @@ def test_a_whole_run_can_be_judged_on_the_device_clock(tmp_path, monkeypatch):
         def query(self):
             return True
 
-    monkeypatch.setattr(monitor, 'event_maker', lambda device: lambda: Passed(Device()))
+    monkeypatch.setattr(devices.Device, 'event_maker', lambda device: lambda: Passed(Device()))
     runner = kit.train(
         kit.config(tmp_path), kit.At('after_train_iter', None, lambda _: time.sleep(0.02))
     )
@@ -213,7 +214,7 @@ def test_a_whole_run_can_be_judged_on_the_device_clock(tmp_path, monkeypatch):
     assert (
         result['clock'] != 'host' and result['findings'][0]['where'] == 'At' and result['modules']
     )
-    assert not runner.timeline.taps
+    assert not runner.timeline.listeners
 
 
 def test_the_stock_runner_gets_a_diagnosis_that_says_what_it_cannot_see(tmp_path):

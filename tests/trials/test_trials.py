@@ -168,3 +168,49 @@ def test_only_a_gain_beyond_the_noise_is_kept(after, verdict):
 def test_tune_gives_more_rounds_only_to_a_large_gain_that_noise_hides(after_s, settled):
     change = Change({}, before_s=[128, 121, 117, 125][: len(after_s)], after_s=after_s)
     assert change.settled == settled
+
+
+SUBCLASSES = """\
+from pathlib import Path
+from runner_pkg import Runner
+from runner_pkg.hooks import CheckpointHook
+from runner_pkg.logs.sinks import Sink
+
+class Mine(Runner):
+    @classmethod
+    def from_cfg(cls, cfg):
+        Path(__file__).with_name('used').touch()
+        return super().from_cfg(cfg)
+
+class Keeper(CheckpointHook):
+    def __init__(self):
+        super().__init__(interval=1, by_epoch=False, out_dir='elsewhere')
+
+class Loud(Sink):
+    def __init__(self):
+        Path(__file__).with_name('sunk').touch()
+"""
+OWN_PARTS = """\
+runner_type = 'NAME.Mine'
+default_hooks = dict(checkpoint=dict(type='NAME.Keeper'))
+custom_hooks = [dict(type='SinkHook', sink=dict(type='NAME.Loud'))]
+"""
+
+
+@pytest.mark.parametrize(
+    'command',
+    ['train --smoke', 'train --profile', 'time --steps 2', 'drill --kills 1', 'tune --budget 1s'],
+)
+def test_a_trial_uses_the_runner_type_and_no_sink_or_real_folder(project, command):
+    module = f'subclasses_{project.name}'  # a module is imported once in a process
+    (project / f'{module}.py').write_text(SUBCLASSES)
+    (project / 'run.py').write_text(CONFIG + OWN_PARTS.replace('NAME', module))
+    name, *options = command.split()
+    assert main([name, 'run.py', *options]) == 0
+    made = [name for name in ('used', 'sunk', 'elsewhere') if (project / name).exists()]
+    assert made == ['used']
+
+
+def test_a_trial_refuses_a_runner_that_is_not_ours(project, capsys):
+    assert main(['train', 'run.py', '--smoke', '--cfg-options', 'runner_type=mmengine.Runner']) == 2
+    assert "runner_type: a trial needs runner_pkg's Runner" in capsys.readouterr().err

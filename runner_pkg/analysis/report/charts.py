@@ -88,7 +88,9 @@ def chart(
     width, height = (940, 190) if wide else (460, 180)
     thinned = {name: thin(points) for name, points in lines.items() if points}
     rows = [row for each in thinned.values() for row in each]
-    ys = [y for row in rows for y in row[2:]] + [0.0] * from_zero
+    ys = [y for row in rows for y in row[2:]]
+    if from_zero:
+        ys.append(0.0)
     frame = _Frame([row[0] for row in rows], ys, width, height)
     colours = {name: f'c{number}' for number, name in enumerate(thinned)}
     parts = frame.axes()

@@ -6,6 +6,7 @@ from typing import Any
 
 from runner_pkg.analysis.report.charts import Point, chart
 from runner_pkg.analysis.report.markup import Html, note, section, tag
+from runner_pkg.logs.names import is_rate
 
 MAX_CHARTS = 24
 _KINDS = {'train': 'training', 'epoch': 'epoch mean', 'val': 'validation', 'test': 'test'}
@@ -33,7 +34,7 @@ def curves(records: Iterable[Any]) -> Html:
     for by_kind in lines.values():
         if 'training' in by_kind:  # an epoch's mean only repeats these points
             by_kind.pop('epoch mean', None)
-    names = sorted(lines, key=lambda n: (n != 'loss', 'validation' not in lines[n], n[-2:] == 'lr'))
+    names = sorted(lines, key=lambda n: (n != 'loss', 'validation' not in lines[n], is_rate(n)))
     notes = [f'{name} was not finite in {n:,} of its records.' for name, n in not_finite.items()]
     if len(names) > MAX_CHARTS:
         notes.append(f'{len(names) - MAX_CHARTS} more values are in metrics.jsonl.')

@@ -18,7 +18,7 @@ _META = Html(
 
 
 def render(run: Run, found: Diagnosis) -> str:
-    name = str(run.info.get('name') or run.folder.resolve().name)
+    name = (run.info.name if run.info else '') or run.folder.resolve().name
     style = Html(Path(__file__).with_name('style.css').read_text(encoding='utf-8'))
     main = tag(
         'main',
@@ -42,7 +42,7 @@ def _heading(name: str, run: Run, found: Diagnosis) -> Html:
         'Training': duration(found.train_s) if found.steps else 'not measured',
         'Per step': duration(found.train_s / found.steps) if found.steps else 'not measured',
         'Start-up': duration(startup_s) if startup_s else 'not measured',
-        'Processes': f'{first["world_size"]:,} on {first["device"]}',
+        'Processes': f'{first.world_size:,} on {first.device}',
     }
     tiles = (tag('div', tag('dt', key), tag('dd', value)) for key, value in figures.items())
     state = tag('span', found.state, class_='state', data_state=found.state)

@@ -1,11 +1,10 @@
 """The sections on time: by phase, over the run, by layer and by rank."""
 
 from statistics import median_low
-from typing import Any
 
 from runner_pkg.analysis.diagnosis import Diagnosis, label
 from runner_pkg.analysis.evidence import WAITING, own_work
-from runner_pkg.analysis.report.charts import chart, legend
+from runner_pkg.analysis.report.charts import Point, chart, legend
 from runner_pkg.analysis.report.markup import (
     Html,
     bar,
@@ -17,7 +16,8 @@ from runner_pkg.analysis.report.markup import (
     tag,
 )
 from runner_pkg.analysis.run import Run
-from runner_pkg.analysis.trends import step_times
+from runner_pkg.analysis.trends import data_waits, step_times
+from runner_pkg.timeline.record import RankTimeline
 
 MAX_LAYERS = 10
 MAX_RANK_BARS = 8
@@ -70,16 +70,15 @@ def phases(found: Diagnosis) -> Html:
 
 
 def over_the_run(run: Run) -> Html:
-    series = run.ranks[0]['series']
+    series = run.ranks[0].series
     steps = step_times(series)
     if not steps:
         return section('Step time', note('Not measured: the run has too few steps.'))
-    waits = step_times([[row[0], row[1], row[3]] for row in series])
-    times = {'whole step': steps, 'data wait': waits}
+    times = {'whole step': steps, 'data wait': data_waits(series)}
     times_ms = {name: [(x, 1e3 * y) for x, y in points] for name, points in times.items()}
-    memory = {'main process': [(row[0], row[4]) for row in series]}
-    if any(row[5] for row in series):
-        memory['device'] = [(row[0], row[5]) for row in series]
+    memory: dict[str, list[Point]] = {'main process': [(row.iter, row.memory_mb) for row in series]}
+    if any(row.device_memory_mb for row in series):
+        memory['device'] = [(row.iter, row.device_memory_mb) for row in series]
     charts = chart('Time for a step, ms', times_ms, from_zero=True), chart('Memory, MB', memory)
     return section(
         'Step time',
@@ -92,13 +91,13 @@ def layers(found: Diagnosis) -> Html:
     shown = found.modules[:MAX_LAYERS]
     if not shown:
         return section('Layers', note('Not measured in this run.'))
-    most = shown[0]['step_s'] or 1
+    most = shown[0].step_s or 1
     rows = (
         [
-            tag('code', each['name']),
-            bar((each['step_s'] / most, 'c0', '')),
-            percent(each['share']),
-            duration(each['step_s']),
+            tag('code', each.name),
+            bar((each.step_s / most, 'c0', '')),
+            percent(each.share),
+            duration(each.step_s),
         ]
         for each in shown
     )
@@ -109,9 +108,9 @@ def layers(found: Diagnosis) -> Html:
     )
 
 
-def _per_step(timeline: dict[str, Any]) -> dict[str, float]:
-    steps = timeline['steps'] - 1
-    return {name: s / steps for name, s in timeline['steady'].items()} if steps > 0 else {}
+def _per_step(timeline: RankTimeline) -> dict[str, float]:
+    steps = timeline.steps - 1
+    return {name: s / steps for name, s in timeline.steady.items()} if steps > 0 else {}
 
 
 def _spread(by_rank: dict[int, dict[str, float]]) -> Html:
@@ -126,9 +125,9 @@ def _spread(by_rank: dict[int, dict[str, float]]) -> Html:
 
 
 def ranks(run: Run) -> Html:
-    by_rank = {each['rank']: spent for each in run.ranks if (spent := _per_step(each))}
+    by_rank = {each.rank: spent for each in run.ranks if (spent := _per_step(each))}
     if len(by_rank) < 2:
-        alone = run.ranks[0]['world_size'] == 1
+        alone = run.ranks[0].world_size == 1
         return section('Ranks', note('One process.' if alone else 'Not measured on other ranks.'))
     # Ranks move in step, so their totals are alike. What differs is how long each one waits.
     work = {rank: sum(own_work(spent).values()) for rank, spent in by_rank.items()}

@@ -77,6 +77,22 @@ class EngineNet(BaseModel):
         return [{'pred': row, 'target': label} for row, label in zip(scores, labels, strict=True)]
 
 
+@MODELS.register_module()
+class Tempered(nn.Module):
+    """With `counting`, its buffer differs between ranks and weighs on the result."""
+
+    def __init__(self, counting=False):
+        super().__init__()
+        self.log_scale = nn.Parameter(torch.zeros(()))
+        self.register_buffer('seen', torch.ones(3))
+        self.counting = counting
+
+    def forward(self, scores, labels):
+        if self.counting:
+            self.seen += labels.bincount(minlength=3)
+        return nn.functional.cross_entropy(scores * self.log_scale.exp() + self.seen.log(), labels)
+
+
 def indices_in(batch):
     return (batch[0][:, 0] * 100).round().long().tolist()
 
@@ -146,6 +162,7 @@ class Witness(Hook):
 
     def after_train(self, runner):
         self.seen['weights'] = _whole(runner.model)
+        self.seen['loss_state'] = {} if runner.loss is None else _whole(runner.loss)
 
     def after_run(self, runner):
         self.seen.update(last_iter=runner.iter, world_size=runner.world_size)

@@ -31,7 +31,7 @@ class EventFiles:
             if self._is_new(tag, step):
                 self.writer.add_scalar(tag, value, step)
 
-    def histogram(self, tag: str, tensor: Any, step: int) -> None:
+    def histogram(self, tag: str, tensor: torch.Tensor, step: int) -> None:
         tensor = tensor.detach()
         if hasattr(tensor, 'to_local'):  # the whole of a sharded tensor would need every rank
             tensor = tensor.to_local()

@@ -22,4 +22,3 @@ def test_validations_to_come_are_counted_without_walking_them(
     plan = ValidationPlan(begin, interval, sorted(changes.items()))
     due = [n for n in range(done + 1, total + 1) if plan.due(n, total)]
     assert plan.remaining(done, total) == len(due)
-    assert plan.next_after(done, total) == (due[0] if due else total + 1)

@@ -1,0 +1,1 @@
+"""Each reach into the private parts of mmengine or torch, and each workaround for them."""

@@ -1,0 +1,40 @@
+"""mmengine's reading of config files."""
+
+import importlib.util
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import mmengine.config.config as config_module
+from mmengine.config import Config, ConfigDict
+from mmengine.config.utils import MODULE2PACKAGE
+
+from runner_pkg.compat.patching import replaced
+
+
+def content_of(cfg: Config) -> ConfigDict:
+    """The config's own dict. `to_dict` would copy it, live models included."""
+    return cfg._cfg_dict
+
+
+def _package_folder(package: str) -> str | None:
+    module = next((m for m, p in MODULE2PACKAGE.items() if p == package), package)
+    spec = importlib.util.find_spec(module)
+    return os.path.dirname(spec.origin) if spec and spec.origin else None
+
+
+def config_reading(
+    opener: Callable[..., Any], parser: Callable[[str], Any]
+) -> AbstractContextManager[None]:
+    """Have `Config.fromfile` read each file, bases included, through our functions."""
+    return replaced(
+        config_module,
+        open=opener,
+        load=parser,
+        # mmengine finds `package::` bases through pkg_resources, which setuptools has dropped.
+        is_installed=lambda package: _package_folder(package) is not None,
+        get_installed_path=_package_folder,
+        # It would log the value of each environment variable that a config uses.
+        print_log=lambda *args, **kwargs: None,
+    )

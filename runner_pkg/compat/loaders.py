@@ -1,0 +1,45 @@
+"""The insides of torch's DataLoader and of its iterator over workers."""
+
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from mmengine.runner.runner import _SlicedDataset
+from torch.utils.data import DataLoader
+from torch.utils.data._utils import signal_handling
+
+
+def first_samples(dataset: Any, count: int) -> Any:
+    """The start of a dataset, with the dataset's other attributes."""
+    return _SlicedDataset(dataset, count)
+
+
+def redirect_persistent_workers(loader: DataLoader[Any], indices: Iterable[Any]) -> None:
+    """An iterator that is kept between epochs does not look at the loader's sampler again."""
+    if loader._iterator is not None:
+        loader._iterator._index_sampler = indices
+
+
+def worker_pids(iterator: object) -> list[int]:
+    return [worker.pid for worker in getattr(iterator, '_workers', ()) if worker.is_alive()]
+
+
+def stop_workers(loader: Any, iterator: Any, *, at_once: bool) -> None:
+    """End an iterator's workers, if it has any, and leave none behind even if one is stuck."""
+    if not getattr(iterator, '_workers', None):
+        return
+    if iterator._worker_pids_set:  # or torch would raise, on seeing them die
+        signal_handling._remove_worker_pids(id(iterator))  # type: ignore[attr-defined]
+        iterator._worker_pids_set = False
+    if at_once:
+        for worker in iterator._workers:
+            worker.kill()
+        # A worker may die holding the lock of this event, which torch is about to set.
+        iterator._workers_done_event = threading.Event()
+    iterator._shutdown_workers()
+    for worker in iterator._workers:
+        if worker.is_alive():
+            worker.kill()
+            worker.join()
+    if getattr(loader, '_iterator', None) is iterator:
+        loader._iterator = None

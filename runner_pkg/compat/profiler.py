@@ -1,0 +1,39 @@
+"""The state that torch's profiler keeps for the whole process."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+
+def any_profiler_runs() -> bool:
+    if torch.autograd._profiler_enabled():  # type: ignore[attr-defined]
+        return True
+    # One in warm-up shows only on its own object. The tracker says whether any was ever made.
+    if not torch.autograd.profiler.KinetoStepTracker._step_dict:
+        return False
+    return any(
+        issubclass(type(each), torch.profiler.profile)
+        and each.current_action == torch.profiler.ProfilerAction.WARMUP
+        and each.step_rec_fn is not None
+        for each in gc.get_objects()
+    )
+
+
+@contextmanager
+def watching_starts(on_start: Callable[[], None]) -> Iterator[None]:
+    """Call `on_start` just before any torch profiler starts, one in user code included."""
+    profile: Any = torch.autograd.profiler.profile
+    prepare = profile._prepare_trace
+
+    def announced(self: object) -> None:
+        on_start()
+        prepare(self)
+
+    profile._prepare_trace = announced
+    try:
+        yield
+    finally:
+        profile._prepare_trace = prepare

@@ -1,0 +1,218 @@
+"""When a save happens and what goes into it. state/saving.py then takes it to the disk."""
+
+import time
+import uuid
+from dataclasses import asdict, dataclass, replace
+from typing import cast
+
+import mmengine
+import torch
+
+from runner_pkg import __version__
+from runner_pkg.compat.optim import changes_to
+from runner_pkg.distributed import comm
+from runner_pkg.distributed.wrappers import is_sharded
+from runner_pkg.engine.context import RunContext
+from runner_pkg.engine.dispatch import Dispatcher
+from runner_pkg.engine.stopping import Stopper
+from runner_pkg.loops.built import Loops
+from runner_pkg.state.catalog import Catalog
+from runner_pkg.state.finite import WeightGuard
+from runner_pkg.state.layout import FORMAT, Checkpoint, Meta, Notes, RankState, SharedState
+from runner_pkg.state.plain import Flattener
+from runner_pkg.state.policy import CheckpointPolicy, catalog_of, policies_of
+from runner_pkg.state.position import Position
+from runner_pkg.state.run_state import RunState
+from runner_pkg.state.saving import Saver, SaveRequest
+from runner_pkg.state.store import is_remote
+
+# When the hooks of one of these stages have run, the state is whole and can be saved.
+BOUNDARIES = frozenset(
+    ('before_train', 'after_train_iter', 'after_train_epoch', 'after_train', 'after_run')
+    + ('after_val_epoch', 'after_val', 'after_test_epoch', 'after_test')
+)
+
+
+@dataclass
+class Latest:
+    """The checkpoint that a resume would start from, and the position that it stands for.
+
+    `versions` are torch's counters of in-place changes to the parameters, at the time of the save.
+    """
+
+    path: str
+    id: str
+    position: Position
+    versions: list[int]
+    notes: Notes
+
+
+class Checkpoints:
+    def __init__(
+        self,
+        context: RunContext,
+        state: RunState,
+        loops: Loops,
+        dispatcher: Dispatcher,
+        stopper: Stopper,
+    ) -> None:
+        self.requests: list[SaveRequest] = []
+        self.latest: Latest | None = None
+        self.saver = Saver(context.folder.work_dir, context.timeline, context.logger.warning)
+        self._context, self._state, self._loops = context, state, loops
+        self._dispatcher, self._stopper = dispatcher, stopper
+        self._knows_initial_state = False
+
+    def policies(self) -> list[CheckpointPolicy]:
+        return policies_of(self._dispatcher.hooks, self._context.folder.work_dir)
+
+    def catalog(self) -> Catalog:
+        trust = bool(self._context.settings.get('trust_checkpoint'))
+        return catalog_of(self.policies(), self._context.folder.work_dir, trust=trust)
+
+    def note_initial_state(self) -> None:
+        """Before the first step, save or restore. Later calls do nothing."""
+        if not self._knows_initial_state:
+            self._knows_initial_state = True
+            self._state.schedule.note_as_built()
+            if self._context.settings.get('check_finite', True):
+                self.saver.guard = WeightGuard(self._state.learner)
+
+    def reserve_memory(self) -> None:
+        """For the first background save. Call it once a step has made the optimizer's state."""
+        learner = self._state.learner
+        wanted = any(policy.background for policy in self.policies())
+        if wanted and comm.rank() == 0 and not is_sharded(learner.model):
+            values = list(learner.module.state_dict().values())
+            for wrapper in learner.wrappers:
+                for state in wrapper.optimizer.state.values():
+                    values += state.values() if isinstance(state, dict) else ()
+            dense = [v for v in values if type(v) is torch.Tensor and v.layout == torch.strided]
+            self.saver.reserve(dense)
+
+    # Saving
+
+    def request(self, request: SaveRequest) -> None:
+        self.requests.append(request)
+        if self._dispatcher.stage is None:
+            self.save_requested(None)
+
+    def save_requested(self, after_stage: str | None) -> None:
+        """Make the saves that hooks have asked for, if the state is whole after this stage."""
+        if after_stage is not None and after_stage not in BOUNDARIES:
+            return
+        # After an evaluation inside a hook, its best model must be saved as it was evaluated.
+        # A checkpoint to resume from waits for the rest of that hook's stage.
+        outer = self._dispatcher.stage
+        due = [request for request in self.requests if not (outer and request.latest)]
+        self.requests = [request for request in self.requests if outer and request.latest]
+        for request in due:
+            self.save(request, outer or after_stage)
+
+    def save(self, request: SaveRequest, stage: str | None, *, together: bool = True) -> None:
+        """`together` says that every rank makes this call, so that each can add its own state."""
+        timeline = self._context.timeline
+        with timeline.during(timeline.checkpoint):
+            timeline.saves += 1
+            self.note_initial_state()
+            self.refuse_if_failed(together=together)
+            self.saver.writer.wait()  # which frees the one copy of the state
+            position, identity = self._loops.position(stage), uuid.uuid4().hex
+            ranks = (
+                self._ranks(together, buffers=comm.world_size() > 1) if request.optimizer else []
+            )
+            if is_sharded(self._state.learner.model):
+                self.saver.save_sharded(request, self._content(request, position, ranks, identity))
+            elif comm.rank() == 0:
+                self.saver.save(request, self._content(request, position, ranks, identity))
+            if request.latest:
+                self.latest = Latest(request.path, identity, position, self.versions(), {})
+            if not request.background:
+                self.saver.writer.wait()
+
+    def refuse_if_failed(self, *, together: bool) -> None:
+        self._context.hub.read_all()  # a NaN may still be waiting on the device
+        self._stopper.refuse_if_failed(together=together)
+
+    def _ranks(self, together: bool, *, buffers: bool) -> list[RankState]:
+        mine = self.saver.plain_copy(self._state.rank_entries(buffers=buffers), Flattener())
+        return comm.gather(mine) if together else [mine]
+
+    def _shared(self, position: Position) -> SharedState:
+        place: SharedState = {'position': asdict(position), 'limit': self._loops.limit}
+        return {**place, **self._state.shared_entries()}
+
+    def _content(
+        self, request: SaveRequest, position: Position, ranks: list[RankState], identity: str
+    ) -> Checkpoint:
+        context = self._context
+        meta: Meta = {
+            'epoch': position.epoch,
+            'iter': position.iter,
+            **cast(Meta, request.meta),
+            'cfg': context.cfg.redacted_text,
+            'seed': context.seed,
+            'experiment_name': context.folder.experiment_name,
+            'time': time.strftime('%Y%m%d_%H%M%S'),
+            'mmengine_version': mmengine.__version__,
+        }
+        if (dataset_meta := context.hub.get_info('dataset_meta')) is not None:
+            meta['dataset_meta'] = dataset_meta
+        content: Checkpoint = {'meta': meta, **self._state.file_entries(request)}
+        content['runner_pkg'] = {'format': FORMAT, 'version': __version__, 'id': identity}
+        if self._loops.train is not None and self._state.learner.optim_wrapper is not None:
+            content['runner_pkg'].update({'shared': self._shared(position), 'ranks': ranks})
+        context.call_hook('before_save_checkpoint', checkpoint=content)
+        return content
+
+    def save_here(self) -> str:
+        """Make sure that a whole checkpoint stands for this very position, and return its path."""
+        self.save_requested(None)
+        self.update_notes()
+        here, latest = self._loops.position(None), self.latest
+        if not latest or replace(latest.position, stopped=here.stopped) != here:
+            policies = self.policies() or [CheckpointPolicy(str(self._context.folder.work_dir))]
+            self.save(policies[0].request(f'iter_{here.iter}.pth', self._context.hub), None)
+        self.saver.writer.wait()
+        assert self.latest is not None
+        return self.latest.path
+
+    def wait(self) -> None:
+        """Until every save that was asked for is on the disk."""
+        self.save_requested(None)
+        with self._context.timeline.during(self._context.timeline.checkpoint):
+            self.saver.writer.wait()
+
+    # The notes beside the latest checkpoint
+
+    def versions(self) -> list[int]:
+        modules = self._state.learner.modules
+        return [changes_to(parameter) for module in modules for parameter in module.parameters()]
+
+    def update_notes(self) -> None:
+        """Note what has happened since the latest checkpoint, if no step was taken since.
+
+        A resume then need not validate again, and the weights need not be written twice.
+        """
+        latest, position = self.latest, self._loops.position(None)
+        if latest is None or latest.position.iter != position.iter or latest.position == position:
+            return
+        with self._context.timeline.during(self._context.timeline.checkpoint):
+            if not comm.any_rank([latest.versions != self.versions()])[0]:
+                ranks = self._ranks(together=True, buffers=True)
+                latest.position = position
+                self._note(latest, {'shared': Flattener()(self._shared(position)), 'ranks': ranks})
+
+    def mark_finished(self) -> None:
+        if self.latest and self.latest.position.iter == self._loops.iter:
+            self._note(self.latest, {'finished': True})
+
+    def _note(self, latest: Latest, notes: Notes) -> None:
+        if comm.rank() == 0 and not is_remote(latest.path):
+            latest.notes = {
+                **latest.notes,
+                **notes,
+                'id': latest.id,
+                'runner_pkg': {'format': FORMAT},
+            }
+            self.saver.save_notes(latest.path, latest.notes)

@@ -1,0 +1,35 @@
+"""What stays the same for as long as a Runner lives."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from runner_pkg.config.settings import Settings
+from runner_pkg.config.text import RunConfig
+from runner_pkg.logs.logger import RunLogger
+from runner_pkg.logs.message_hub import RunHub
+from runner_pkg.logs.run_folder import RunFolder
+from runner_pkg.timeline.recorder import Timeline
+
+
+class HookCaller(Protocol):
+    """`Runner.call_hook`. Every stage goes through it, since a subclass may override it."""
+
+    def __call__(self, fn_name: str, **kwargs: Any) -> None: ...
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """`settings` are what we act on. `cfg` is a copy in mmengine's form, for hooks and records."""
+
+    settings: Settings
+    cfg: RunConfig
+    seed: int
+    folder: RunFolder
+    logger: RunLogger
+    hub: RunHub
+    timeline: Timeline
+    call_hook: HookCaller
+
+    def describe(self, phase: str | None, device: str) -> None:
+        texts = self.cfg.pretty_text, self.cfg.redacted_text
+        self.folder.describe(*texts, phase=phase, seed=self.seed, device=device)

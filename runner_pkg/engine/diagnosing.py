@@ -1,0 +1,102 @@
+"""A run's side of the diagnosis: the facts that rules need, and the verdict at the end."""
+
+import logging
+import math
+import os
+from collections.abc import Mapping
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import mmengine.runner as stock
+import torch
+from mmengine.hooks import Hook
+
+from runner_pkg.analysis.diagnosis import diagnose
+from runner_pkg.analysis.run import Run
+from runner_pkg.compat.optim import accumulation
+from runner_pkg.distributed import launch
+from runner_pkg.distributed.wrappers import is_sharded
+from runner_pkg.filesystem import files
+from runner_pkg.loops.train import TrainLoop
+from runner_pkg.models.learner import Learner
+from runner_pkg.state.policy import writes_checkpoints
+from runner_pkg.timeline.data_probe import describe
+from runner_pkg.timeline.monitor import Monitor
+from runner_pkg.timeline.record import Facts, HookFacts
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, 'sched_getaffinity') else os.cpu_count()
+    try:
+        quota, period = Path('/sys/fs/cgroup/cpu.max').read_text().split()
+        return min(cores or 1, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):  # no such file, or a quota of 'max'
+        return cores or 1
+
+
+def _dataset_place(dataset: object) -> str:
+    for name in ('__getitem__', '__iter__'):
+        code = getattr(getattr(type(dataset), name, None), '__code__', None)
+        if code and not code.co_filename.endswith(os.path.join('data', 'dataset.py')):
+            return describe(f'{type(dataset).__name__}.{name}', code)
+    return type(dataset).__name__
+
+
+def _whole(value: object) -> int | None:
+    return int(value) if isinstance(value, Integral) else None
+
+
+def gather_facts(
+    learner: Learner, loop: TrainLoop | stock.BaseLoop, hooks: list[Hook], cfg: Mapping[str, Any]
+) -> Facts:
+    loader = loop.dataloader
+    dataset = getattr(loader, 'dataset', loader)
+    savers = [type(hook).__name__ for hook in hooks if writes_checkpoints(type(hook))]
+    return Facts(
+        cores=usable_cores(),
+        local_ranks=launch.local_world_size(),
+        threads=torch.get_num_threads(),
+        workers=_whole(getattr(loader, 'num_workers', 0)) or 0,
+        persistent=bool(getattr(loader, 'persistent_workers', False)),
+        loader_in_config=isinstance(cfg.get('train_dataloader'), dict),
+        iterable=isinstance(dataset, torch.utils.data.IterableDataset),
+        dataset=_dataset_place(dataset),
+        by_epoch=not isinstance(loop, stock.IterBasedTrainLoop),
+        max_iters=_whole(loop.max_iters) or 0,
+        max_epochs=_whole(loop.max_epochs),
+        val_interval=_whole(getattr(loop, 'val_interval', None)),
+        accumulation=max(map(accumulation, learner.wrappers)),
+        sharded=is_sharded(learner.model),
+        gc_freeze=bool((cfg.get('env_cfg') or {}).get('gc_freeze')),
+        hooks={
+            type(hook).__name__: HookFacts(
+                path=getattr(hook, 'config_path', None),
+                interval=_whole(getattr(hook, 'interval', None)),
+                by_epoch=bool(getattr(hook, 'by_epoch', False)),
+            )
+            for hook in hooks
+        },
+        checkpoint_hook=savers[0] if savers else '',
+    )
+
+
+def write_diagnosis(
+    monitor: Monitor, state: str, work_dir: Path, logger: logging.Logger, *, together: bool = True
+) -> None:
+    """End the timeline, and save and log what it shows. A failure here costs only a warning."""
+    ranks = monitor.finish(state, together=together)
+    if not ranks:
+        return
+    try:
+        result = diagnose(Run(monitor.log_dir, ranks) if together else Run.at(monitor.log_dir))
+        for folder in (monitor.log_dir, work_dir):
+            files.write_json(folder / 'diagnosis.json', result.to_json(), indent=True)
+    except Exception as error:
+        logger.warning(f'The diagnosis could not be written: {type(error).__name__}: {error}')
+        return
+    for failure in result.failed_rules:
+        logger.warning(failure)
+    if state != 'failed' and result.steps:
+        logger.info('\n'.join(result.lines()))

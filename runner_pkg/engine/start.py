@@ -1,0 +1,198 @@
+"""Carrying out a start plan: initialise, then load weights or go back to a checkpoint."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from runner_pkg.config.diff import describe_changes
+from runner_pkg.devices import rng
+from runner_pkg.distributed import comm, launch, wrappers
+from runner_pkg.engine.checkpoints import Checkpoints, Latest
+from runner_pkg.engine.context import RunContext
+from runner_pkg.engine.start_plan import StartPlan, StartRequest
+from runner_pkg.loops.built import Loops
+from runner_pkg.models.loss import loss_state
+from runner_pkg.models.preparation import apply_memory_options, initialise
+from runner_pkg.state import weights
+from runner_pkg.state.catalog import Found
+from runner_pkg.state.parts.base import Saved
+from runner_pkg.state.plain import revive
+from runner_pkg.state.position import Position
+from runner_pkg.state.run_state import RunState
+
+
+class Start:
+    """`load_weights` is the runner's `load_checkpoint`, which a subclass may override."""
+
+    def __init__(
+        self,
+        context: RunContext,
+        request: StartRequest,
+        state: RunState,
+        loops: Loops,
+        checkpoints: Checkpoints,
+        load_weights: Callable[[str], object],
+    ) -> None:
+        self.request = request
+        self.resumes = request.resume  # mmengine's hooks read it as `runner._resume`
+        self._context, self._state, self._loops = context, state, loops
+        self._checkpoints, self._load_weights = checkpoints, load_weights
+        self._learner = state.learner
+        self._carried_out = False
+
+    def _plan(self) -> StartPlan:
+        return self.request.decide(self._checkpoints.catalog(), self._context.logger.warning)
+
+    def for_training(self) -> bool:
+        """False means that the run was finished already. A second `train()` just goes on."""
+        if self._carried_out:
+            return True
+        logger = self._context.logger
+        self._prepare_the_model()
+        plan = self._plan()
+        self.resumes = plan.checkpoint is not None
+        finished = False
+        if plan.checkpoint:
+            finished = self._restore(plan.checkpoint, tell_hooks=True)
+        else:
+            if plan.sought_newest:
+                logger.info(f'No checkpoint in {self._context.folder.work_dir}: starting afresh.')
+            if plan.weights and not self._learner.weights_loaded:
+                self._load_weights(plan.weights)
+        self._learner.weights_loaded = True
+        if finished:
+            logger.info(
+                f'This run finished at step {self._loops.iter}, so there is nothing to do. '
+                'Raise max_epochs or max_iters to train on.'
+            )
+        else:
+            self._set_older_files_aside(plan)
+        self._carried_out = True
+        return not finished
+
+    def for_evaluation(self) -> None:
+        if not self._learner.weights_loaded:
+            plan = (
+                self._plan() if self.request.resume else StartPlan(weights=self.request.load_from)
+            )
+            source = str(plan.checkpoint.path) if plan.checkpoint else plan.weights
+            if source:
+                self._load_weights(source)
+
+    def resume_now(self, name: str) -> None:
+        """`for_training` restores it again, once hooks are ready for `after_load_checkpoint`."""
+        self.request = replace(self.request, resume=True, resume_from=name, restarted=False)
+        self.resumes, self._carried_out = True, False
+        found = self._plan().checkpoint
+        assert found is not None
+        self._restore(found, tell_hooks=False)
+
+    def _prepare_the_model(self) -> None:
+        context, learner = self._context, self._learner
+        if not (learner.weights_loaded or wrappers.is_sharded(learner.module)):
+            with context.logger.file_only():
+                if initialise(learner.module):
+                    wrappers.broadcast_state(learner.module)
+        apply_memory_options(learner.module, context.settings)
+        if comm.rank() and not (context.settings.get('randomness') or {}).get('diff_rank_seed'):
+            # Equal seeds built equal weights and data. From here each rank has its own noise.
+            torch.manual_seed(rng.derive(context.seed, 'device', comm.rank())[0])
+            rng.seed_host(context.seed, 'rank', comm.rank())
+
+    def read_weights(self, source: str, *, strict: bool, phase: str | None) -> dict[str, Any]:
+        """Load weights alone, and return the file's content."""
+        context, learner = self._context, self._learner
+        trust = bool(context.settings.get('trust_checkpoint'))
+        content = weights.read_on_all_ranks(source, trust=trust)
+        context.call_hook('after_load_checkpoint', checkpoint=content)
+        whole = phase == 'test'
+        weights.load_matching(
+            learner.module,
+            content['state_dict'],
+            source,
+            context.logger,
+            strict=strict,
+            whole=whole,
+        )
+        wanted = loss_state(learner)
+        if phase == 'train':  # a new run takes what the loss has learned, but counts anew
+            wanted = {key: each for key, each in wanted.items() if isinstance(each, nn.Parameter)}
+        self._state.loss.load(content.get('loss_state_dict', {}), wanted)
+        learner.weights_loaded = True
+        return content
+
+    def _restore(self, found: Found, *, tell_hooks: bool) -> bool:
+        """Put every part back, and say whether the saved run had finished."""
+        self._checkpoints.note_initial_state()
+        saved = self._unpack(found, tell_hooks=tell_hooks)
+        ours, meta = found.content.get('runner_pkg', {}), saved.content['meta']
+        reasons = self._state.restore(saved)
+        changes = describe_changes(meta.get('cfg', ''), self._context.cfg.redacted_text)
+        position, finished = Position(meta.get('epoch', 0), meta['iter'], batch=-1), False
+        if saved.ranks:
+            position, notes = Position(**saved.shared['position']), ours.get('notes', {}).copy()
+            extended = self._loops.limit > saved.shared['limit']
+            position = replace(position, stopped=False) if extended else position
+            # A run that a hook stopped may go on under another config, such as a harder threshold.
+            reopened = extended or (position.stopped and changes)
+            finished = notes.pop('finished', False) and not reopened
+            if self._checkpoints.catalog().holds(found.path):
+                versions = self._checkpoints.versions()
+                latest = Latest(str(found.path), ours['id'], position, versions, notes)
+                self._checkpoints.latest = latest
+        reasons += self._loops.move_to(position)
+        if tell_hooks and not finished:
+            self._announce(found, position, reasons, changes)
+        return finished
+
+    def _unpack(self, found: Found, *, tell_hooks: bool) -> Saved:
+        if 'shards' in found.content.get('runner_pkg', {}):
+            from runner_pkg.state import sharded  # torch.distributed.checkpoint is slow to import
+
+            sharded.fill(found.path, found.content, wrappers.mesh_of(self._learner.model))
+        content = revive(found.content)
+        if tell_hooks:
+            self._context.call_hook('after_load_checkpoint', checkpoint=content)
+        ours = content.get('runner_pkg', {})
+        noted = {**ours, **ours.get('notes', {})}
+        return Saved(found.path, content, noted.get('shared', {}), noted.get('ranks', []))
+
+    def _announce(
+        self, found: Found, position: Position, reasons: list[str], changes: list[str]
+    ) -> None:
+        logger = self._context.logger
+        epoch = f' (epochs done: {position.epoch})' if self._loops.by_epoch else ''
+        logger.info(f'Resuming from {found.path} at step {position.iter}{epoch}.')
+        if reasons:
+            logger.warning(f'This resume is not bit-exact: {"; ".join(reasons)}.')
+        if changes:
+            logger.info('The config has changed since then:\n  ' + '\n  '.join(changes))
+        if any(change.startswith('optim_wrapper.optimizer.') for change in changes):
+            logger.warning("The optimizer's settings come from the checkpoint, not the config.")
+
+    def _set_older_files_aside(self, plan: StartPlan) -> None:
+        """Those that this run would overwrite, or that a resume would mistake for its own."""
+        # Rank 0 goes first, so that on a shared disk the other machines find nothing left.
+        for my_turn in (comm.rank() == 0, comm.rank() > 0 and launch.local_rank() == 0):
+            if my_turn:
+                with suppress(FileNotFoundError):  # another machine has just done the same
+                    self._tidy_this_machine(plan)
+            comm.all_gather(None)
+        launch.note_agent(self._context.folder.work_dir)
+
+    def _tidy_this_machine(self, plan: StartPlan) -> None:
+        catalog, found = self._checkpoints.catalog(), plan.checkpoint
+        catalog.clear_temporary()
+        if found and plan.sought_newest:
+            return
+        after = found if found and catalog.holds(found.path) else None
+        moved = catalog.set_aside(f'before_{self._context.folder.timestamp}', after=after)
+        if moved:
+            self._context.logger.warning(
+                f'Older checkpoints were set aside in {moved[0].parent}. To go on from one of '
+                'them, use --resume with its path.'
+            )

@@ -1,0 +1,155 @@
+"""Feeds log records to a sink."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from runner_pkg.config.signatures import arguments_in, find_class
+from runner_pkg.config.values import whole_number
+from runner_pkg.data.batches import count_samples
+from runner_pkg.devices.device import Device
+from runner_pkg.distributed import comm
+from runner_pkg.errors import ConfigError
+from runner_pkg.hooks.base import Hook, RunnerLike, progress_of, timeline_of
+from runner_pkg.logs.sinks.base import Kind, Record, Sink, SinkContext
+from runner_pkg.logs.values import scalars_of, train_values
+from runner_pkg.loops.triggers import Trigger
+from runner_pkg.registry import HOOKS, SINKS
+from runner_pkg.state.parts.base import Stateful
+from runner_pkg.timeline.record import Totals
+
+
+def sink_context(runner: RunnerLike, *, training: bool) -> SinkContext:
+    work_dir, log_dir = Path(runner.work_dir).absolute(), Path(runner.log_dir).absolute()
+    return SinkContext(work_dir, log_dir, training, runner.logger.warning)
+
+
+def train_record(
+    runner: RunnerLike,
+    device: Device,
+    kind: Kind,
+    step: int,
+    values: dict[str, float],
+    samples: float,
+) -> Record:
+    """`samples` is the mean number in a step, on one rank."""
+    step_s = values.get('time')
+    return Record(
+        kind,
+        step,
+        runner.epoch + 1,
+        values,
+        samples_per_s=samples * runner.world_size / step_s if samples and step_s else None,
+        memory_mb=device.peak_mb(),
+        eta_s=runner.message_hub.get_info('eta'),
+    )
+
+
+@HOOKS.register_module()
+class SinkHook(Hook):
+    """A record every `interval` steps and at the last, and one after each validation and test.
+
+    A sink that fails while it writes costs one warning, and training goes on.
+    """
+
+    priority = 'BELOW_NORMAL'
+
+    def __init__(self, sink: Sink | Mapping[str, Any], interval: int = 10) -> None:
+        built = find_class(SINKS, sink)(**arguments_in(sink)) if isinstance(sink, Mapping) else sink
+        if not isinstance(built, Sink):
+            raise ConfigError(
+                f'sink must be a runner_pkg.logs.sinks.Sink, not a {type(built).__name__}.'
+            )
+        self.sink = built
+        self.interval = whole_number('interval', interval)
+        self._trigger = Trigger(self.interval, at_end=True)
+        self._is_open = False
+        self._steps = self._samples = 0
+        self._totals_s: Totals = {}
+
+    def state_dict(self) -> Any:
+        return self.sink.state_dict() if isinstance(self.sink, Stateful) else None
+
+    def load_state_dict(self, state: Any) -> None:
+        if isinstance(self.sink, Stateful):
+            self.sink.load_state_dict(state)
+
+    def before_train(self, runner: RunnerLike) -> None:
+        self._steps = self._samples = 0
+        self._totals_s = _totals_s(runner)
+        self._device = Device.of(runner.model)
+        if self._open(runner, training=True):
+            with self.never_fatal(runner, 'rewind its sink'):
+                self.sink.rewind(runner.iter)
+
+    def _open(self, runner: RunnerLike, *, training: bool) -> bool:
+        """A failure here comes before the work, so it ends the run."""
+        if comm.rank() == 0 and not self._is_open:
+            self.sink.open(sink_context(runner, training=training))
+            self._is_open = True
+        return self._is_open
+
+    def after_train_iter(
+        self, runner: RunnerLike, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    ) -> None:
+        self._steps += 1
+        self._samples += count_samples(data_batch) or 0
+        if self._trigger.due(runner.iter + 1, runner.max_iters):
+            self._write(runner, self._take_window(runner))
+
+    def _take_window(self, runner: RunnerLike) -> Record:
+        """Every rank takes part in the means. After a resume they reach back before it."""
+        steps, samples, self._steps, self._samples = self._steps, self._samples, 0, 0
+        before_s, self._totals_s = self._totals_s, _totals_s(runner)
+        values = train_values(runner.message_hub, runner.iter % self.interval + 1)
+        record = train_record(
+            runner, self._device, 'train', runner.iter + 1, values, samples / steps
+        )
+        phases_s = {name: (s - before_s.get(name, 0)) / steps for name, s in self._totals_s.items()}
+        return replace(record, phases_s=phases_s)
+
+    def before_val(self, runner: RunnerLike) -> None:
+        self._open(runner, training=False)
+        self._evaluation_began = perf_counter()
+
+    before_test = before_val
+
+    def after_val_epoch(self, runner: RunnerLike, metrics: Mapping[str, Any] | None = None) -> None:
+        self._write_metrics(runner, 'val', metrics)
+
+    def after_test_epoch(
+        self, runner: RunnerLike, metrics: Mapping[str, Any] | None = None
+    ) -> None:
+        self._write_metrics(runner, 'test', metrics)
+
+    def _write_metrics(
+        self, runner: RunnerLike, kind: Kind, metrics: Mapping[str, Any] | None
+    ) -> None:
+        (epoch, step), seconds = progress_of(runner), perf_counter() - self._evaluation_began
+        self._write(runner, Record(kind, step, epoch, scalars_of(metrics), duration_s=seconds))
+
+    def _write(self, runner: RunnerLike, record: Record) -> None:
+        if self._is_open:
+            with self.never_fatal(runner, 'write a record'):
+                self.sink.write(record)
+
+    def before_save_checkpoint(self, runner: RunnerLike, checkpoint: dict[str, Any]) -> None:
+        if self._is_open:
+            with self.never_fatal(runner, 'write a record'):
+                self.sink.flush()
+
+    def after_run(self, runner: RunnerLike) -> None:
+        if self._is_open:
+            self._is_open = False
+            with self.never_fatal(runner, 'close its sink'):
+                self.sink.close()
+
+    def on_exception(self, runner: RunnerLike, exception: BaseException) -> None:
+        self.after_run(runner)
+
+
+def _totals_s(runner: RunnerLike) -> Totals:
+    timeline = timeline_of(runner)
+    return {} if timeline is None else timeline.totals()

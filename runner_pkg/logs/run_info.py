@@ -1,0 +1,32 @@
+"""`run.json`: how a run was started. Reading it needs no torch."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from runner_pkg.filesystem.files import read_json
+from runner_pkg.filesystem.typed_json import from_json
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """`config` has its secrets masked. `continues` names the run folders that it resumed from."""
+
+    format: int = 1
+    name: str = ''
+    phase: str | None = None
+    command: list[str] = field(default_factory=list)
+    seed: int | None = None
+    device: str = ''
+    world_size: int = 1
+    versions: dict[str, str] = field(default_factory=dict)
+    platform: str = ''
+    continues: list[str] = field(default_factory=list)
+    config: str | None = None
+
+    @classmethod
+    def read(cls, folder: Path) -> 'RunInfo | None':
+        """None if the file is damaged or missing, as in a run of mmengine's own Runner."""
+        try:
+            return from_json(cls, read_json(folder / 'run.json'))
+        except (TypeError, ValueError):
+            return None

@@ -1,0 +1,54 @@
+"""A log record, and what takes it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+Kind = Literal['train', 'epoch', 'val', 'test']
+
+
+@dataclass(frozen=True)
+class Record:
+    """`iter` counts finished steps. `values` are means over steps and ranks, or the metrics."""
+
+    kind: Kind
+    iter: int
+    epoch: int
+    values: Mapping[str, Any]
+    # Of training:
+    samples_per_s: float | None = None
+    memory_mb: float | None = None
+    eta_s: float | None = None
+    phases_s: Mapping[str, float] = field(default_factory=dict)  # for one step
+    # Of an evaluation:
+    duration_s: float | None = None
+
+
+@dataclass(frozen=True)
+class SinkContext:
+    """The run that a sink writes for. `training` is False in a lone `val()` or `test()`."""
+
+    work_dir: Path
+    log_dir: Path
+    training: bool
+    warn: Callable[[str], None]
+
+
+class Sink:
+    """Only rank 0's is opened. With `state_dict` and `load_state_dict` it is in each checkpoint."""
+
+    def open(self, context: SinkContext) -> None:
+        """Called before the first record, and again if the runner is used after `close`."""
+
+    def rewind(self, step: int) -> None:
+        """Training starts from `step`. Drop what is held of later steps, which will come again."""
+
+    def write(self, record: Record) -> None:
+        raise NotImplementedError
+
+    def flush(self) -> None:
+        """A checkpoint is being saved, so a kill must no longer lose what was written."""
+
+    def close(self) -> None:
+        """The run has ended, perhaps with an error."""

@@ -1,0 +1,87 @@
+"""`metrics.jsonl`. Across restarts, each step has one record."""
+
+import os
+from pathlib import Path
+from typing import Any, BinaryIO, TypedDict
+
+import orjson
+
+from runner_pkg.filesystem.files import jsonable
+from runner_pkg.logs.run_info import RunInfo
+from runner_pkg.logs.sinks.base import Record, Sink, SinkContext
+
+FORMAT = 1
+NAME = 'metrics.jsonl'
+SUPERSEDED = 'metrics.superseded'
+_OPTIONS = orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
+
+
+class Mark(TypedDict):
+    """How much a run folder's file held. A step would not do: its validation may come later."""
+
+    folder: str
+    size_bytes: int
+
+
+class JsonLinesSink(Sink):
+    def __init__(self) -> None:
+        self.resumed_at: Mark | None = None
+        self._path: Path | None = None
+        self._file: BinaryIO | None = None
+
+    def open(self, context: SinkContext) -> None:
+        self._path = context.log_dir / NAME
+
+    def mark(self) -> Mark | None:
+        if self.resumed_at or self._path is None:
+            return self.resumed_at
+        size = self._path.stat().st_size if self._path.exists() else 0
+        return {'folder': self._path.parent.name, 'size_bytes': size}
+
+    def rewind(self, step: int) -> None:
+        """Move aside what earlier runs logged after `resumed_at`."""
+        mark, self.resumed_at = self.resumed_at, None
+        if mark is None or self._path is None:
+            return
+        own = self._path.parent
+        for folder in own.parent.iterdir():
+            if folder == own or not (folder / NAME).is_file():
+                continue
+            if folder.name == mark['folder']:
+                _cut(folder, mark['size_bytes'])
+            elif mark['folder'] in (RunInfo.read(folder) or RunInfo()).continues:
+                _cut(folder, 0)
+
+    def write(self, record: Record) -> None:
+        assert self._path is not None
+        if self._file is None:
+            self._file = open(self._path, 'ab', buffering=0)  # noqa: SIM115
+        self._file.write(orjson.dumps(_as_json(record), jsonable, _OPTIONS))
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+            self._file = None
+
+
+def _as_json(record: Record) -> dict[str, Any]:
+    place = {'format': FORMAT, 'kind': record.kind, 'iter': record.iter, 'epoch': record.epoch}
+    measured = {'duration_s': record.duration_s}
+    if record.kind in ('train', 'epoch'):
+        measured = {
+            'samples_per_s': record.samples_per_s,
+            'memory_mb': record.memory_mb,
+            'eta_s': record.eta_s,
+        }
+    # `place` comes first in the line, and wins over a value of the same name.
+    return {**place, **record.values, **measured, **place}
+
+
+def _cut(folder: Path, size_bytes: int) -> None:
+    with open(folder / NAME, 'rb') as file:
+        file.seek(size_bytes)
+        tail = file.read()
+    if tail:
+        with open(folder / SUPERSEDED, 'ab') as file:
+            file.write(tail)
+        os.truncate(folder / NAME, size_bytes)

@@ -1,0 +1,71 @@
+"""Log records as TensorBoard curves."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, TypedDict
+
+from runner_pkg.logs.sinks.base import Record, Sink, SinkContext
+
+if TYPE_CHECKING:
+    from runner_pkg.logs.sinks.event_files import EventFiles
+
+
+class TensorboardState(TypedDict):
+    run_name: str | None
+
+
+class TensorboardSink(Sink):
+    """Each run writes to a folder of its own in `log_dir`, and goes on there when it is resumed."""
+
+    def __init__(self, log_dir: Path) -> None:
+        self.files: EventFiles | None = None
+        self._log_dir = log_dir
+        self._run_name: str | None = None
+
+    def state_dict(self) -> TensorboardState:
+        return {'run_name': self._run_name}
+
+    def load_state_dict(self, state: TensorboardState) -> None:
+        self._run_name = state['run_name']
+
+    def open(self, context: SinkContext) -> None:
+        self._root, self._timestamp = context.work_dir / self._log_dir, context.log_dir.name
+        if not context.training:
+            self._open_files(resume_at=None)
+
+    def rewind(self, step: int) -> None:
+        self._open_files(resume_at=step)
+
+    def _open_files(self, resume_at: int | None) -> None:
+        from runner_pkg.logs.sinks.event_files import EventFiles  # tensorboard is slow to import
+
+        self._run_name = self._run_name or _run_name(self._root, self._timestamp, bool(resume_at))
+        self.files = EventFiles(self._root / self._run_name, resume_at)
+
+    def write(self, record: Record) -> None:
+        tags = {f'{record.kind}/{name}': value for name, value in record.values.items()}
+        if record.kind == 'train' and record.values.get('time'):
+            tags['speed/steps_per_s'] = 1 / record.values['time']
+        if record.samples_per_s:
+            tags['speed/samples_per_s'] = record.samples_per_s
+        if record.memory_mb:
+            tags['memory/peak_mb'] = record.memory_mb
+        tags.update({f'timeline/{name}': seconds for name, seconds in record.phases_s.items()})
+        if self.files:
+            self.files.scalars(tags, record.iter)
+
+    def flush(self) -> None:
+        if self.files:
+            self.files.writer.flush()
+
+    def close(self) -> None:
+        files, self.files = self.files, None
+        if files:
+            files.writer.close()
+
+
+def _run_name(root: Path, timestamp: str, resumed: bool) -> str:
+    """mmengine's Runner keeps no hook state, so a run that it resumes takes the newest folder."""
+    earlier = sorted(path.parent.name for path in root.glob('*/events.out.tfevents.*'))
+    if resumed and earlier:
+        return earlier[-1]
+    return timestamp if timestamp not in earlier else f'{timestamp}_{len(earlier)}'

@@ -1,0 +1,69 @@
+"""The loops of one Runner, and where training stands, whether the loop is ours or not."""
+
+from dataclasses import dataclass
+
+from mmengine.runner import BaseLoop
+
+from runner_pkg.compat.loops import set_progress
+from runner_pkg.data.stream import Stream
+from runner_pkg.loops.evaluation import EvalLoop
+from runner_pkg.loops.train import TrainLoop
+from runner_pkg.state.position import Position
+
+
+@dataclass
+class Loops:
+    """Each is None until it is built. A `BaseLoop` is one from another package."""
+
+    by_epoch: bool
+    train: TrainLoop | BaseLoop | None = None
+    val: EvalLoop | BaseLoop | None = None
+    test: EvalLoop | BaseLoop | None = None
+    # Whether another package's loop has come to a validation and not finished it.
+    foreign_val_due: bool = False
+
+    @property
+    def iter(self) -> int:
+        return 0 if self.train is None else self.train.iter
+
+    @property
+    def epoch(self) -> int:
+        return 0 if self.train is None else self.train.epoch
+
+    @property
+    def max_iters(self) -> int:
+        return 0 if self.train is None else self.train.max_iters
+
+    @property
+    def limit(self) -> int:
+        """The one of `max_epochs` and `max_iters` that the config sets."""
+        return self.train.max_epochs if self.train and self.by_epoch else self.max_iters
+
+    def streams(self) -> dict[str, Stream]:
+        streams = [getattr(loop, 'stream', None) for loop in (self.train, self.val, self.test)]
+        return {stream.name: stream for stream in streams if isinstance(stream, Stream)}
+
+    def position(self, stage: str | None) -> Position:
+        """Where a checkpoint made during `stage` would go on from."""
+        if isinstance(self.train, TrainLoop):
+            return self.train.position(stage)
+        return Position(
+            epoch=self.epoch + 1 if stage == 'after_train_epoch' and self.by_epoch else self.epoch,
+            iter=self.iter + 1 if stage == 'after_train_iter' else self.iter,
+            val_due=self.foreign_val_due and stage not in ('after_val_epoch', 'after_val'),
+            stopped=getattr(self.train, 'stop_training', False),
+        )
+
+    def move_to(self, position: Position) -> list[str]:
+        """Returns the reasons, if any, why the run will differ from one that never stopped."""
+        if isinstance(self.train, TrainLoop):
+            self.train.move_to(position)
+            return []
+        set_progress(self.train, position.epoch, position.iter)
+        self.foreign_val_due = position.val_due and self.val is not None
+        return [f'{type(self.train).__name__} does not keep its place in the data']
+
+    def note_validated(self) -> None:
+        self.foreign_val_due = False
+        if isinstance(self.train, TrainLoop):
+            self.train.val_due = False

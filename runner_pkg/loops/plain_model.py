@@ -1,0 +1,86 @@
+"""How a plain module is called with a batch, and what is made of its output."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from runner_pkg.data.batches import TARGET_KEYS, as_arguments
+from runner_pkg.errors import ConfigError
+from runner_pkg.logs.history import is_scalar
+
+
+def call_model(model: Callable[..., Any], data: Any) -> Any:
+    args, kwargs = as_arguments(data)
+    return model(*args, **kwargs)
+
+
+def inputs_and_target(batch: Any) -> Any:
+    if isinstance(batch, list | tuple) and len(batch) == 2:
+        return batch
+    size = f' of {len(batch)}' if isinstance(batch, list | tuple) else ''
+    raise ConfigError(
+        f'loss: with a loss in the config a batch must be (inputs, target), but the loader gave '
+        f'a {type(batch).__name__}{size}.'
+    )
+
+
+def named_losses(output: Any) -> dict[str, Any] | None:
+    """The loss, and any other single numbers that came with it. None if there is no loss."""
+    if type(output) is torch.Tensor and not output.ndim:
+        return {'loss': output}
+    loss = loss_in(output)
+    if loss is None:
+        return None
+    extras = output.items() if isinstance(output, Mapping) else ()
+    # A prediction for a batch of one has one element too, but it has a dimension.
+    values = {k: v for k, v in extras if is_scalar(v) and not getattr(v, 'ndim', 0)}
+    return {'loss': loss, **{key: value for key, value in values.items() if key != 'loss'}}
+
+
+def loss_in(output: object) -> torch.Tensor | None:
+    if isinstance(output, torch.Tensor):
+        return output.reshape(()) if output.numel() == 1 else None
+    loss = output.get('loss') if isinstance(output, Mapping) else getattr(output, 'loss', None)
+    return loss.mean() if isinstance(loss, torch.Tensor) else None
+
+
+def prediction_in(output: Any) -> Any:
+    """Of a model that makes its own loss."""
+    return output if loss_in(output) is None else _field(output, ('pred', 'logits'))
+
+
+def target_in(batch: Any) -> Any:
+    return batch[-1] if isinstance(batch, list | tuple) else _field(batch, TARGET_KEYS)
+
+
+def as_samples(output: Any, prediction: Any, target: Any, count: int) -> list[dict[str, Any]]:
+    """A dict for each of the batch's `count` samples, which is what metrics take."""
+    columns = {'pred': _rows(prediction, count), 'target': _rows(target, count)}
+    for key, value in output.items() if isinstance(output, Mapping) else ():
+        if _has_rows(value, count):
+            columns[key] = _rows(value, count)
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _field(holder: Any, names: tuple[str, ...]) -> Any:
+    get: Any = (
+        holder.get if isinstance(holder, Mapping) else lambda name: getattr(holder, name, None)
+    )
+    return next((get(name) for name in names if get(name) is not None), None)
+
+
+def _has_rows(value: Any, count: int) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.ndim > 0 and len(value) == count
+    return isinstance(value, list) and len(value) == count
+
+
+def _rows(value: Any, count: int) -> list[Any]:
+    if isinstance(value, torch.Tensor) and value.dtype == torch.bfloat16:
+        value = value.float()  # metrics call .numpy(), which refuses bf16
+    if _has_rows(value, count):
+        return list(value)
+    if isinstance(value, tuple) and all(_has_rows(part, count) for part in value):
+        return list(zip(*value, strict=True))
+    return [None] * count

@@ -1,0 +1,71 @@
+"""A loss that learns: class centres, a temperature, running counts."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import MethodType
+from typing import Any
+
+import torch
+from mmengine.optim import OptimWrapper
+from torch import nn
+
+from runner_pkg.compat.patching import replaced
+from runner_pkg.distributed import comm
+from runner_pkg.distributed.wrappers import average_gradients
+from runner_pkg.models.learner import Learner
+
+# Marks the optimizer's groups that we have added for the loss.
+LOSS_GROUP = 'of_loss'
+
+
+def loss_parameters(learner: Learner) -> dict[str, nn.Parameter]:
+    """Those that need a gradient, less any that the loss shares with the model."""
+    if not isinstance(learner.loss, nn.Module):
+        return {}
+    models = set(learner.module.parameters())
+    named = learner.loss.named_parameters()
+    return {name: each for name, each in named if each.requires_grad and each not in models}
+
+
+def loss_parameters_in(wrapper: OptimWrapper, learner: Learner) -> list[nn.Parameter]:
+    held = {each for group in wrapper.optimizer.param_groups for each in group['params']}
+    return [parameter for parameter in loss_parameters(learner).values() if parameter in held]
+
+
+def loss_state(learner: Learner) -> dict[str, Any]:
+    """The loss's state dict, less what is a setting or belongs to the model.
+
+    torch's own losses keep `weight` and `pos_weight` as buffers. Those come from the config, and
+    a checkpoint must not put old ones back.
+    """
+    if not isinstance(learner.loss, nn.Module):
+        return {}
+    left_out: list[torch.Tensor | None] = [*learner.module.parameters(), *learner.module.buffers()]
+    for module in learner.loss.modules():
+        if any(kind.__module__ == nn.MSELoss.__module__ for kind in type(module).__mro__):
+            buffers = dict(module.named_buffers(recurse=False))
+            left_out += [buffers.get('weight'), buffers.get('pos_weight')]
+    ids = set(map(id, left_out))
+    state = learner.loss.state_dict(keep_vars=True)
+    return {key: value for key, value in state.items() if id(value) not in ids}
+
+
+@contextmanager
+def averaging_loss_gradients(learner: Learner) -> Iterator[None]:
+    """DDP and FSDP hold the model alone, so each update first averages the loss's gradients."""
+
+    def averaged(step: Callable[..., Any], parameters: list[nn.Parameter]) -> Any:
+        @functools.wraps(step)
+        def average_and_step(wrapper: OptimWrapper, *args: Any, **kwargs: Any) -> Any:
+            average_gradients(parameters)
+            return step(*args, **kwargs)
+
+        return average_and_step
+
+    with ExitStack() as stack:
+        for wrapper in learner.wrappers if comm.world_size() > 1 else ():
+            if parameters := loss_parameters_in(wrapper, learner):
+                step = MethodType(averaged(wrapper.step, parameters), wrapper)
+                stack.enter_context(replaced(wrapper, step=step))
+        yield

@@ -1,0 +1,89 @@
+"""What a checkpoint holds. The records are dicts, since hooks edit them and torch.save stores them.
+
+A key that `total=False` allows may be absent: a save can leave it out, and so can an older release.
+"""
+
+from typing import Any, TypedDict
+
+import torch
+
+from runner_pkg.data.stream import StreamState
+from runner_pkg.logs.history import HistoryState
+
+FORMAT = 1
+# Whatever a `state_dict()` gave. Only its owner knows what is in it.
+State = Any
+Tensors = dict[str, torch.Tensor]
+
+
+class Meta(TypedDict, total=False):
+    epoch: int
+    iter: int
+    cfg: str
+    seed: int
+    experiment_name: str
+    time: str
+    mmengine_version: str
+    dataset_meta: dict[str, Any]
+
+
+class SharedState(TypedDict, total=False):
+    """What is the same on all ranks."""
+
+    position: dict[str, Any]  # the fields of a Position
+    limit: int  # max_epochs or max_iters
+    world_size: int
+    folders: list[str]
+    groups: list[dict[str, Any]]  # the settings of the optimizer's groups
+    schedulers: list[State]
+    scheduler_ends: list[int | None]
+    scheduler_kinds: list[str]
+    optimizer_kinds: list[str]
+    scalars: dict[str, HistoryState]
+    info: dict[str, Any]
+    bucket_order: list[int]
+
+
+class RankState(TypedDict, total=False):
+    """What each rank has of its own."""
+
+    rng: dict[str, State]
+    hooks: dict[str, State]
+    registered: dict[str, State]
+    streams: dict[str, StreamState]
+    gradients: Tensors
+    loss_gradients: Tensors
+    buffers: Tensors
+    loss_buffers: Tensors
+
+
+class Notes(TypedDict, total=False):
+    """The small file beside a checkpoint: what changed after it, with no step in between."""
+
+    id: str
+    runner_pkg: dict[str, int]
+    shared: SharedState
+    ranks: list[RankState]
+    finished: bool
+
+
+class OurEntry(TypedDict, total=False):
+    format: int
+    version: str
+    id: str
+    shared: SharedState
+    ranks: list[RankState]
+    shards: dict[str, int]  # the checksum of each file of a sharded checkpoint
+    notes: Notes  # added when the checkpoint is read
+
+
+class Checkpoint(TypedDict, total=False):
+    """All but the last two are as in mmengine."""
+
+    meta: Meta
+    state_dict: dict[str, State]
+    optimizer: State
+    param_schedulers: list[State] | dict[str, list[State]]
+    message_hub: dict[str, dict[str, Any]]
+    loss_state_dict: dict[str, State]
+    runner_pkg: OurEntry

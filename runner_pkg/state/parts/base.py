@@ -1,0 +1,54 @@
+"""What a part with state does."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+from runner_pkg.distributed import comm
+from runner_pkg.state.layout import Checkpoint, RankState, SharedState, State
+from runner_pkg.state.saving import SaveRequest
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """What `Runner.register_state` takes."""
+
+    def state_dict(self) -> State: ...
+
+    def load_state_dict(self, state: State, /) -> object: ...
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A checkpoint, with its notes applied. `shared` and `ranks` are empty in one of mmengine's."""
+
+    path: Path
+    content: Checkpoint
+    shared: SharedState
+    ranks: list[RankState]
+
+    @property
+    def mine(self) -> RankState:
+        """A rank that the saved run did not have takes another's."""
+        return self.ranks[comm.rank() % len(self.ranks)] if self.ranks else {}
+
+    @property
+    def same_ranks(self) -> bool:
+        return len(self.ranks) == self.shared.get('world_size') == comm.world_size()
+
+
+class Part:
+    """One entry of `RunState.parts`. It overrides the methods for the places where it has keys."""
+
+    def file_entries(self, request: SaveRequest) -> Checkpoint:
+        return {}
+
+    def shared_entries(self) -> SharedState:
+        return {}
+
+    def rank_entries(self) -> RankState:
+        return {}
+
+    def restore(self, saved: Saved) -> list[str]:
+        """Returns the reasons, if any, why the run will differ from one that never stopped."""
+        raise NotImplementedError

@@ -1,0 +1,90 @@
+"""The small parts that move with each step: generators, places in the data, and the log."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from runner_pkg.data.stream import Stream
+from runner_pkg.devices import rng
+from runner_pkg.distributed import comm
+from runner_pkg.logs.message_hub import RunHub
+from runner_pkg.logs.run_folder import RunFolder
+from runner_pkg.state.layout import Checkpoint, RankState, SharedState, State
+from runner_pkg.state.parts.base import Part, Saved
+from runner_pkg.state.saving import SaveRequest
+
+
+class Generators(Part):
+    """They are set only by `apply`, after `before_train`, since hooks may draw in that stage."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._restored: dict[str, State] | None = None
+
+    def shared_entries(self) -> SharedState:
+        return {'world_size': comm.world_size()}
+
+    def rank_entries(self) -> RankState:
+        return {'rng': self._restored or rng.capture(self._device)}
+
+    def restore(self, saved: Saved) -> list[str]:
+        self._restored = saved.mine['rng'] if comm.rank() < len(saved.ranks) else None
+        if not saved.ranks:
+            return ['the file holds no random state']
+        if saved.shared['world_size'] != comm.world_size():
+            return [f'the world size was {saved.shared["world_size"]} and is {comm.world_size()}']
+        if not saved.same_ranks:
+            return ["a hook saved it directly, so it has only rank 0's random state"]
+        return []
+
+    def apply(self) -> None:
+        restored, self._restored = self._restored, None
+        if restored:
+            rng.restore(restored, self._device)
+
+
+@dataclass(frozen=True)
+class Streams(Part):
+    streams: Callable[[], dict[str, Stream]]  # those of the loops that are built by now
+
+    def rank_entries(self) -> RankState:
+        return {'streams': {name: each.state_dict() for name, each in self.streams().items()}}
+
+    def restore(self, saved: Saved) -> list[str]:
+        states = saved.mine.get('streams', {})
+        reasons = {
+            name: stream.load_state_dict(states[name])
+            for name, stream in self.streams().items()
+            if name in states
+        }
+        return reasons.get('train', [])
+
+
+@dataclass(frozen=True)
+class Log(Part):
+    """The message hub, and the run folders that hold the records so far."""
+
+    hub: RunHub
+    folder: RunFolder
+
+    def file_entries(self, request: SaveRequest) -> Checkpoint:
+        """This much lets mmengine's own Runner resume from the file."""
+        info = self.hub.saved_info()
+        return {'message_hub': {'log_scalars': {}, 'runtime_info': info, 'resumed_keys': {}}}
+
+    def shared_entries(self) -> SharedState:
+        return {
+            'folders': [*self.folder.continues, self.folder.timestamp],
+            'scalars': self.hub.saved_scalars(),
+            'info': self.hub.saved_info(),
+        }
+
+    def restore(self, saved: Saved) -> list[str]:
+        if saved.ranks:
+            self.folder.continues[:] = saved.shared['folders']
+            self.hub.restore(saved.shared['scalars'], saved.shared['info'])
+        else:
+            info = saved.content.get('message_hub', {}).get('runtime_info', {})
+            self.hub.restore({}, {key: value for key, value in info.items() if key != 'cfg'})
+        return []

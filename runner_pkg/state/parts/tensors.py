@@ -1,0 +1,186 @@
+"""The large parts: weights, the optimizer's state, gradients and buffers."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from runner_pkg.compat.optim import accumulation
+from runner_pkg.distributed import wrappers
+from runner_pkg.errors import CheckpointError
+from runner_pkg.models.learner import Learner
+from runner_pkg.models.loss import LOSS_GROUP, loss_parameters, loss_state
+from runner_pkg.state import weights
+from runner_pkg.state.layout import Checkpoint, RankState, SharedState, State, Tensors
+from runner_pkg.state.parts.base import Part, Saved
+from runner_pkg.state.saving import SaveRequest
+
+
+@dataclass(frozen=True)
+class ModelWeights(Part):
+    learner: Learner
+
+    def file_entries(self, request: SaveRequest) -> Checkpoint:
+        return {'state_dict': self.learner.module.state_dict()}
+
+    def shared_entries(self) -> SharedState:
+        return {'bucket_order': wrappers.bucket_order(self.learner.model)}
+
+    def restore(self, saved: Saved) -> list[str]:
+        weights.load_exactly(self.learner.module, saved.content['state_dict'], saved.path)
+        wrappers.restore_bucket_order(self.learner.model, saved.shared.get('bucket_order', []))
+        return []
+
+
+@dataclass(frozen=True)
+class LossWeights(Part):
+    learner: Learner
+
+    def file_entries(self, request: SaveRequest) -> Checkpoint:
+        state = loss_state(self.learner)
+        return {'loss_state_dict': state} if state else {}
+
+    def restore(self, saved: Saved) -> list[str]:
+        own = loss_state(self.learner)
+        lacking = self.load(saved.content.get('loss_state_dict', {}), own)
+        frozen = {k for k, v in own.items() if isinstance(v, nn.Parameter) and not v.requires_grad}
+        lacking = [key for key in lacking if key not in frozen]
+        if not lacking:
+            return []
+        return [f"the file lacks the loss's {lacking[0]}, which matters if training changed it"]
+
+    def load(self, state: Mapping[str, State], wanted: Mapping[str, State]) -> list[str]:
+        """Load those of `wanted` that `state` has in the same shape, and return the rest."""
+        fitting = {
+            key: state[key]
+            for key, own in wanted.items()
+            if key in state and getattr(state[key], 'shape', None) == getattr(own, 'shape', None)
+        }
+        if fitting and isinstance(self.learner.loss, nn.Module):
+            self.learner.loss.load_state_dict(fitting, strict=False)
+        return [key for key in wanted if key not in fitting]
+
+
+@dataclass(frozen=True)
+class Optimizers(Part):
+    learner: Learner
+    logger: logging.Logger
+
+    def _kinds(self) -> list[str]:
+        return [type(wrapper.optimizer).__name__ for wrapper in self.learner.wrappers]
+
+    def file_entries(self, request: SaveRequest) -> Checkpoint:
+        wrapper = self.learner.optim_wrapper
+        return {'optimizer': wrapper.state_dict()} if request.optimizer and wrapper else {}
+
+    def shared_entries(self) -> SharedState:
+        return {'optimizer_kinds': self._kinds()}
+
+    def restore(self, saved: Saved) -> list[str]:
+        wrapper, kinds = self.learner.optim_wrapper, saved.shared.get('optimizer_kinds')
+        if 'optimizer' not in saved.content or wrapper is None:
+            return ['the file holds no optimizer state']
+        try:
+            if kinds and kinds != self._kinds():
+                raise ValueError(f'it is {" and ".join(kinds)}')
+            if not _has_loss_groups(saved.content['optimizer'].get('param_groups', ())):
+                self._stop_training_the_loss()
+            wrapper.load_state_dict(saved.content['optimizer'])
+        except (ValueError, KeyError, AssertionError) as error:
+            raise CheckpointError(
+                f"The optimizer in {saved.path} does not fit this config's: {error}. "
+                'To take the weights alone, use load_from.'
+            ) from None
+        wrappers.shard_optimizer_state(wrapper)
+        return []
+
+    def _stop_training_the_loss(self) -> None:
+        """A run that did not train its loss's parameters goes on as it began."""
+        for wrapper in self.learner.wrappers:
+            groups = wrapper.optimizer.param_groups
+            if _has_loss_groups(groups):
+                groups[:] = [group for group in groups if not group.get(LOSS_GROUP)]
+                for parameter in loss_parameters(self.learner).values():
+                    parameter.requires_grad_(False)
+                self.logger.warning(
+                    "The saved run did not train the loss's parameters, so this one does not "
+                    'either. To train them, start anew with load_from.'
+                )
+
+
+def _has_loss_groups(groups: Iterable[Mapping[str, object]]) -> bool:
+    return any(group.get(LOSS_GROUP) for group in groups)
+
+
+@dataclass(frozen=True)
+class Gradients(Part):
+    """Those of an accumulation that is under way."""
+
+    learner: Learner
+
+    def rank_entries(self) -> RankState:
+        if all(accumulation(wrapper) == 1 for wrapper in self.learner.wrappers):
+            return {}
+        with wrappers.local_parameters(self.learner.module) as parameters:
+            of_model = _gradients(parameters)
+        of_loss = _gradients(loss_parameters(self.learner).items())
+        return {'gradients': of_model, 'loss_gradients': of_loss}
+
+    def restore(self, saved: Saved) -> list[str]:
+        # With other ranks than before, each takes the mean, which is what they would come to.
+        sources = [saved.mine] if saved.same_ranks else saved.ranks
+        if saved.mine.get('gradients'):
+            with wrappers.local_parameters(self.learner.module) as parameters:
+                _set_gradients(parameters, [each['gradients'] for each in sources])
+        of_loss = [each.get('loss_gradients', {}) for each in sources]
+        _set_gradients(loss_parameters(self.learner).items(), of_loss)
+        return []
+
+
+def _gradients(parameters: Iterable[tuple[str, nn.Parameter]]) -> Tensors:
+    return {name: each.grad for name, each in parameters if each.grad is not None}
+
+
+def _set_gradients(parameters: Iterable[tuple[str, nn.Parameter]], sources: list[Tensors]) -> None:
+    for name, parameter in parameters:
+        found = [source[name] for source in sources if name in source]
+        if not found:
+            continue
+        mean = found[0] if len(sources) == 1 else sum(found[1:], found[0]) / len(sources)
+        if mean.is_sparse:
+            parameter.grad = mean.to(parameter.device)
+        else:  # in the parameter's memory format
+            parameter.grad = torch.empty_like(parameter).copy_(mean)
+
+
+@dataclass(frozen=True)
+class RankBuffers(Part):
+    """Such as BatchNorm's statistics, which differ between ranks and may move in a validation."""
+
+    learner: Learner
+
+    def _of_loss(self) -> Tensors:
+        loss = self.learner.loss
+        return _buffers(loss, loss_state(self.learner)) if isinstance(loss, nn.Module) else {}
+
+    def rank_entries(self) -> RankState:
+        model = self.learner.module
+        return {'buffers': _buffers(model, model.state_dict()), 'loss_buffers': self._of_loss()}
+
+    @torch.no_grad()
+    def restore(self, saved: Saved) -> list[str]:
+        pairs = (
+            (dict(self.learner.module.named_buffers()), saved.mine.get('buffers', {})),
+            (self._of_loss(), saved.mine.get('loss_buffers', {})),
+        )
+        for own, stored in pairs:
+            for name, buffer in own.items():
+                if name in stored and stored[name].shape == buffer.shape:
+                    buffer.copy_(stored[name])
+        return []
+
+
+def _buffers(module: nn.Module, state: Mapping[str, State]) -> Tensors:
+    return {name: buffer for name, buffer in module.named_buffers() if name in state}
