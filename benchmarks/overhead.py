@@ -1,8 +1,10 @@
 """What a step costs under each runner, beyond the model's own work.
 
 Every contender trains one linear layer from the same DataLoader, and logs its mean loss every 50
-steps. They take turns in one process. Steps are timed in the loader's collate function, so
-start-up is in no figure and logging is in all of them.
+steps. A machine's speed drifts, so all of them are under way at once, each in a thread, and they
+take turns of 250 steps. Turns are timed in the loader's collate function, so start-up is in no
+figure and logging is in all of them. What we do by the clock, such as saving the timeline, falls
+due in each of our turns, which counts against us.
 
 Each side is set against the loop that does the same arithmetic: a plain module against a bare
 loop, and a BaseModel against its own `train_step` with mmengine's optimizer wrapper.
@@ -10,13 +12,14 @@ loop, and a BaseModel against its own `train_step` with mmengine's optimizer wra
 
 import argparse
 import contextlib
-import gc
 import logging
 import os
 import statistics
 import sys
 import tempfile
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 from unittest.mock import patch
 
@@ -30,9 +33,8 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from runner_pkg import Runner
 
-WARM_UP = 200
 BATCH_SIZE = 8
-LIGHTNING_TURNS = 3
+TURN_STEPS = 250
 
 
 class Stopwatch:
@@ -51,10 +53,29 @@ class Stopwatch:
         return (self.marks[last][0] - self.marks[first][0]) / (last - first)
 
 
-def make_loader(steps, marks):
+class Relay:
+    """A collate function that times a turn, then wakes the next contender and waits."""
+
+    def __init__(self, awake, following, turns):
+        self.awake, self.following, self.turns = awake, following, turns
+        self.step_us, self.step, self.began = [], 0, 0.0
+
+    def __call__(self, samples):
+        turn, within = divmod(self.step, TURN_STEPS)
+        self.step += 1
+        if not within and turn <= self.turns + 1:
+            if turn > 1:  # the first is a warm-up
+                self.step_us.append((perf_counter() - self.began) / TURN_STEPS * 1e6)
+            self.following.release()
+            self.awake.acquire()
+            self.began = perf_counter()
+        return default_collate(samples)
+
+
+def make_loader(steps, collate):
     size = steps * BATCH_SIZE
     data = TensorDataset(torch.randn(size, 16), torch.randint(4, (size,)))
-    return DataLoader(data, BATCH_SIZE, collate_fn=Stopwatch(marks))
+    return DataLoader(data, BATCH_SIZE, collate_fn=collate)
 
 
 class Plain(nn.Module):
@@ -128,20 +149,39 @@ def ignite_engine():
     return Engine(step)
 
 
-def ignite(loader, folder, interval):
-    """An Engine around a hand-written step, with a running loss and a log line."""
+def log_the_loss(engine, folder, interval):
     from ignite.engine import Events
-    from ignite.metrics import RunningAverage
     from ignite.utils import setup_logger
 
-    engine = ignite_engine()
-    RunningAverage(output_transform=lambda loss: loss).attach(engine, 'loss')
     logger = setup_logger('bench', stream=sys.stdout, filepath=f'{folder}/log', reset=True)
 
     @engine.on(Events.ITERATION_COMPLETED(every=interval))
     def log():
         logger.info(f'Step {engine.state.iteration}  loss: {engine.state.metrics["loss"]:.4f}')
 
+
+def ignite(loader, folder, interval):
+    """An Engine around a hand-written step, with Ignite's running loss and a log line."""
+    from ignite.metrics import RunningAverage
+
+    engine = ignite_engine()
+    RunningAverage(output_transform=lambda loss: loss).attach(engine, 'loss')
+    log_the_loss(engine, folder, interval)
+    engine.run(loader, max_epochs=1)
+
+
+def ignite_by_hand(loader, folder, interval):
+    """The same with a handler of two lines for the running loss, which reads it in each step."""
+    from ignite.engine import Events
+
+    engine = ignite_engine()
+
+    @engine.on(Events.ITERATION_COMPLETED)
+    def average():
+        metrics = engine.state.metrics
+        metrics['loss'] = 0.98 * metrics.get('loss', 0.0) + 0.02 * engine.state.output.item()
+
+    log_the_loss(engine, folder, interval)
     engine.run(loader, max_epochs=1)
 
 
@@ -181,6 +221,7 @@ CONTENDERS = {
     'bare loop': (bare, 'bare loop'),
     'ours, plain module': (with_runner(Runner, Plain), 'bare loop'),
     'Ignite': (ignite, 'bare loop'),
+    'Ignite, loss by hand': (ignite_by_hand, 'bare loop'),
     'Ignite, no logging': (ignite_alone, 'bare loop'),
     'Lightning': (lightning, 'bare loop'),
     'train_step alone': (train_step, 'train_step alone'),
@@ -189,35 +230,56 @@ CONTENDERS = {
 }
 
 
-def run_quietly(name, loader, interval):
-    gc.collect()  # so that no contender pays for the garbage of the one before it
+@contextlib.contextmanager
+def quietly():
+    """Gives a folder to work in."""
     with (
         tempfile.TemporaryDirectory() as folder,
         open(os.devnull, 'w') as nowhere,
         contextlib.redirect_stdout(nowhere),
         contextlib.redirect_stderr(nowhere),
     ):
-        CONTENDERS[name][0](loader, folder, interval)
+        yield folder
 
 
-def compare(steps, turns, interval):
-    times_us = {name: [] for name in CONTENDERS}
-    for turn in range(turns):
-        for name in reversed(CONTENDERS) if turn % 2 else CONTENDERS:
-            if name != 'Lightning' or turn < LIGHTNING_TURNS:
-                loader = make_loader(steps, (WARM_UP, steps - 1))
-                run_quietly(name, loader, interval)
-                times_us[name].append(loader.collate_fn.step_s(WARM_UP, steps - 1) * 1e6)
+def take_turns(turns, interval):
+    """The time of a step in each turn, for each contender."""
+    awake = [threading.Semaphore(0) for _ in CONTENDERS]
+    relays = [Relay(*pair, turns) for pair in zip(awake, [*awake[1:], awake[0]], strict=True)]
+
+    def contend(run, relay, folder):
+        relay.awake.acquire()
+        try:
+            torch.set_num_threads(1)
+            run(make_loader((turns + 1) * TURN_STEPS + 1, relay), folder, interval)
+        finally:  # after an error, so that the others can finish and it can be shown
+            relay.following.release(turns + 3)
+
+    with quietly() as root, ThreadPoolExecutor(len(relays)) as pool:
+        jobs = [
+            pool.submit(contend, run, relay, tempfile.mkdtemp(dir=root))
+            for (run, _), relay in zip(CONTENDERS.values(), relays, strict=True)
+        ]
+        awake[0].release()
+    for job in jobs:
+        job.result()
+    return {name: relay.step_us for name, relay in zip(CONTENDERS, relays, strict=True)}
+
+
+def compare(turns, interval):
+    times_us = take_turns(turns, interval)
     added_us = {}
-    print(f'{"":20}{"us a step":>10}{"added":>8}   middle half of the turns')
+    print(f'{"":22}{"us a step":>10}{"added":>8}   middle half of the turns')
     for name, (_, base) in CONTENDERS.items():
-        differences = [a - b for a, b in zip(times_us[name], times_us[base], strict=False)]
+        differences = [a - b for a, b in zip(times_us[name], times_us[base], strict=True)]
         low, added_us[name], high = statistics.quantiles(differences, n=4, method='inclusive')
         median = statistics.median(times_us[name])
-        print(f'{name:20}{median:10.0f}{added_us[name]:8.0f}   {low:.0f} to {high:.0f}')
+        print(f'{name:22}{median:10.0f}{added_us[name]:8.0f}   {low:.0f} to {high:.0f}')
     plain = added_us['ours, plain module'] / added_us['Ignite']
     wrapped = added_us['ours, BaseModel'] / added_us['mmengine']
     print(f"Plain module: {plain:.2f} of Ignite's (target: under 1)")
+    by_hand = added_us['ours, plain module'] / added_us['Ignite, loss by hand']
+    print(f"Plain module: {by_hand:.2f} of Ignite's with a hand-written running loss")
     print(f"BaseModel: {wrapped:.2f} of mmengine's (target: 0.25)")
     return plain < 1 and wrapped <= 0.25
 
@@ -225,9 +287,10 @@ def compare(steps, turns, interval):
 def endure(steps, interval):
     """The median of 20 stretches of 500 steps from step 1,000, and of the last 20."""
     starts = (range(1000, 11_001, 500), range(steps - 10_001, steps, 500))
-    loader = make_loader(steps, [*starts[0], *starts[1]])
-    run_quietly('ours, plain module', loader, interval)
-    watch = loader.collate_fn
+    watch = Stopwatch([*starts[0], *starts[1]])
+    loader = make_loader(steps, watch)
+    with quietly() as folder:
+        with_runner(Runner, Plain)(loader, folder, interval)
     early, late = (
         statistics.median(watch.step_s(at, at + 500) for at in each[:-1]) for each in starts
     )
@@ -244,13 +307,13 @@ def endure(steps, interval):
 
 if __name__ == '__main__':
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument('--steps', type=int, default=2000)
-    parser.add_argument('--turns', type=int, default=25)
+    parser.add_argument('--turns', type=int, default=60)
     parser.add_argument('--interval', type=int, default=50, help='steps between log lines')
     parser.add_argument('--million', action='store_true', help='run the long-run check instead')
     args = parser.parse_args()
     warnings.simplefilter('ignore')
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # cores drift apart too
     torch.set_num_threads(1)
     if args.million:
         sys.exit(not endure(1_000_000, args.interval))
-    sys.exit(not compare(args.steps, args.turns, args.interval))
+    sys.exit(not compare(args.turns, args.interval))

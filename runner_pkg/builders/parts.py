@@ -235,7 +235,8 @@ class Parts(ABC):
 
     @property
     def iter(self) -> int:
-        return self.loops.iter
+        loop = self.loops.train
+        return 0 if loop is None else loop.iter
 
     @property
     def epoch(self) -> int:

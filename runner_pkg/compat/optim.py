@@ -55,14 +55,12 @@ def scales_gradients(wrapper: OptimWrapper) -> bool:
     return bool(getattr(getattr(wrapper, 'loss_scaler', None), '_enabled', False))
 
 
-def _is_stock(wrapper: OptimWrapper, method: str) -> bool:
-    """Whether neither a subclass nor a hook has replaced the method."""
-    return getattr(getattr(wrapper, method), '__func__', None) is getattr(OptimWrapper, method)
-
-
 def has_own_update(wrapper: OptimWrapper) -> bool:
-    """Whether `update_params` may be more than scale, backward, step and zero_grad."""
-    return not (_is_stock(wrapper, 'update_params') and _is_stock(wrapper, 'scale_loss'))
+    """Whether a subclass or a hook has changed `update_params`, or the scaling inside it."""
+    return (
+        getattr(wrapper.update_params, '__func__', None) is not OptimWrapper.update_params
+        or getattr(wrapper.scale_loss, '__func__', None) is not OptimWrapper.scale_loss
+    )
 
 
 def changes_to(parameter: torch.Tensor) -> int:

@@ -50,7 +50,7 @@ class _Indices:
     """Stands in for a loader's sampler while an iterator is made. It notes what it hands out."""
 
     def __init__(self, stream: 'Stream') -> None:
-        self.recent: deque[tuple[int, Any]] = deque(maxlen=512)
+        self.recent: deque[tuple[int, Any]] = deque()
         self._stream = stream
         self._sampler: Any = None
         self._first_batch = self._skipped_samples = self._batch_size = 0
@@ -60,7 +60,9 @@ class _Indices:
         self._sampler, self._first_batch = sampler, first_batch
         self._skipped_samples, self._batches = skipped_samples, None
         self._batch_size = batch_size_of(self._stream.loader) or 1
-        self.recent.clear()
+        # For the watchdog: the batch in the step, and those that workers are making.
+        ahead = self._stream.workers * (self._stream.loader.prefetch_factor or 0)
+        self.recent = deque(maxlen=2 + ahead)
 
     def find_place(self) -> Iterable[Any]:
         """The rest of the pass. It must be found after the loader has drawn its own seed."""

@@ -138,7 +138,7 @@ class Training:
             self._stopper.check(self._loops.iter)
 
     def _tick(self) -> None:
-        """What needs doing about ten times a second."""
+        """What needs doing a few times a second."""
         self.monitor.tick()
         self._profile_requests.poll(self._loops.max_iters - self._loops.iter)
         if not self._has_reserved_memory and self.monitor.steps:

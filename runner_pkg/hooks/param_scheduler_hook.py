@@ -16,9 +16,10 @@ class ParamSchedulerHook(Hook):
     def after_train_iter(
         self, runner: RunnerLike, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
-        for scheduler in flat_schedulers(runner.param_schedulers):
-            if not scheduler.by_epoch:
-                scheduler.step()
+        if schedulers := runner.param_schedulers:
+            for scheduler in flat_schedulers(schedulers):
+                if not scheduler.by_epoch:
+                    scheduler.step()
 
     def after_train_epoch(self, runner: RunnerLike) -> None:
         for scheduler in flat_schedulers(runner.param_schedulers):

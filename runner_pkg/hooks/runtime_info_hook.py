@@ -44,27 +44,28 @@ class RuntimeInfoHook(Hook):
     def before_train_iter(self, runner: RunnerLike, batch_idx: int, data_batch: Any = None) -> None:
         self._info['iter'] = runner.iter
         for name, rates in runner.optim_wrapper.get_lr().items():
-            self._history(runner, name, rates[0]).update(rates[0])
+            if name not in self._histories:
+                self._begin_history(runner, name, rates[0])
+            self._histories[name].update(rates[0])
 
     def after_train_iter(
         self, runner: RunnerLike, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
-        step = runner.iter + 1
+        step = self._info['iter'] + 1
         for name, value in outputs.items() if outputs else ():
             if isinstance(value, torch.Tensor):
                 # A loss is a new tensor each step. Anything else may be changed in place later.
                 value = value.detach() if value.requires_grad else value.detach().clone()
-            self._history(runner, name, value).update(value, step=step)
+            if name not in self._histories:
+                self._begin_history(runner, name, value)
+            self._histories[name].update(value, step=step)
 
-    def _history(self, runner: RunnerLike, name: str, value: object) -> History:
-        """The first value of each name is checked."""
-        if name not in self._histories:
-            if not is_scalar(value):
-                raise TypeError(
-                    f"train_step gave '{name}', which is not a single number: {value!r:.80}"
-                )
-            self._histories[name] = runner.message_hub.history(f'train/{name}')
-        return self._histories[name]
+    def _begin_history(self, runner: RunnerLike, name: str, value: object) -> None:
+        if not is_scalar(value):
+            raise TypeError(
+                f"train_step gave '{name}', which is not a single number: {value!r:.80}"
+            )
+        self._histories[name] = runner.message_hub.history(f'train/{name}')
 
     def after_train(self, runner: RunnerLike) -> None:
         runner.message_hub.pop_info('loop_stage')

@@ -5,18 +5,20 @@ from typing import Any
 
 import torch
 
-from runner_pkg.data.batches import TARGET_KEYS, as_arguments
+from runner_pkg.data.batches import TARGET_KEYS
 from runner_pkg.errors import ConfigError
 from runner_pkg.logs.history import is_scalar
 
 
 def call_model(model: Callable[..., Any], data: Any) -> Any:
-    args, kwargs = as_arguments(data)
-    return model(*args, **kwargs)
+    """With `*` for a tuple and `**` for a dict."""
+    if isinstance(data, (list, tuple)):
+        return model(*data)
+    return model(**data) if isinstance(data, Mapping) else model(data)
 
 
 def inputs_and_target(batch: Any) -> Any:
-    if isinstance(batch, list | tuple) and len(batch) == 2:
+    if isinstance(batch, (list, tuple)) and len(batch) == 2:
         return batch
     size = f' of {len(batch)}' if isinstance(batch, list | tuple) else ''
     raise ConfigError(

@@ -32,7 +32,6 @@ from runner_pkg.timeline.wrapper_timing import time_the_wait_for_ranks, timed_wr
 
 # Single numbers by name. They are logged, and hooks get them as `outputs`.
 Values = dict[str, Any]
-_CPU = torch.device('cpu')
 
 
 @dataclass(frozen=True)
@@ -60,6 +59,7 @@ class Step:
         self.context = context
         self.learner, self.timeline = context.learner, context.timeline
         self._sharded = False
+        self._on_host = self.learner.device.type == 'cpu'
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -118,8 +118,7 @@ class Step:
         return Evaluated(samples, output, {} if loss is None else {'loss': [(loss, count)]})
 
     def on_device(self, batch: Any) -> Any:
-        device = self.learner.device
-        return batch if device == _CPU else to_device(batch, device)
+        return batch if self._on_host else to_device(batch, self.learner.device)
 
 
 def _split_losses(outputs: Any) -> Evaluated:
@@ -227,7 +226,7 @@ class PlainStep(Step):
 
     def _update(self, loss: torch.Tensor, wrapper: OptimWrapper) -> None:
         """Backward; and at the end of an accumulation, the optimizer's step."""
-        if has_own_update(wrapper):
+        if self._has_own_train or has_own_update(wrapper):
             wrapper.update_params(loss)
             return
         timeline = self.timeline
@@ -235,13 +234,12 @@ class PlainStep(Step):
             loss = wrapper.scale_loss(loss)
         if self._ddp:
             time_the_wait_for_ranks(loss, timeline)
-        outer = timeline.switch(timeline.backward)
+        timeline.switch(timeline.backward)
         wrapper.backward(loss)
         if wrapper.should_update():
             timeline.switch(timeline.optimizer)
             wrapper.step()
             wrapper.zero_grad()
-        timeline.switch(outer)
 
     def _not_a_loss(self, output: object) -> ConfigError:
         shape = f' of shape {tuple(output.shape)}' if isinstance(output, torch.Tensor) else ''

@@ -20,10 +20,11 @@ from runner_pkg.timeline.layer_probe import COST_PER_MODULE_S, LayerProbe
 from runner_pkg.timeline.record import Facts, RankTimeline, Sample, Totals, Usage
 from runner_pkg.timeline.recorder import Timeline, minus
 
-TICK_S = 0.1
+TICK_S = 0.25
 SAVE_S = 1.0
 MAX_SAMPLES = 256
 PROBE_BUDGET = 0.004  # of the run's time, for data and again for layers
+PROBE_S = 0.0004  # what a probe costs however small the batch or the model
 MAX_PROBES = 24
 HEAVY_DATA = 0.04
 _NOT_A_STEP = ('validation', 'checkpoint', 'loader_start', 'startup', 'profiling')
@@ -135,14 +136,14 @@ class Monitor:
         waiting_s = steady.get('data_wait', 0) + steady.get('loader_start', 0)
         if waiting_s > HEAVY_DATA * sum(steady.values()) and loader.traced < MAX_PROBES:
             # Tracing is taken to slow a batch by a fifth. Workers share that delay among them.
-            spent_s = loader.traced_s / 5 / max(1, loader.workers)
+            spent_s = (loader.traced * PROBE_S + loader.traced_s / 5) / max(1, loader.workers)
             if not loader.traced or spent_s * (1 + 1 / loader.traced) < budget_s:
                 loader.trace_wanted = True
         loader.timing_wanted = loader.trace_wanted or loader.batches < max(200, self.steps / 20)
 
     def _plan_layer_probe(self, budget_s: float) -> None:
         layers = self.layers
-        cost_s = (layers.steps + 1) * len(layers.names) * COST_PER_MODULE_S
+        cost_s = (layers.steps + 1) * (PROBE_S + len(layers.names) * COST_PER_MODULE_S)
         if layers.names and layers.steps < MAX_PROBES and (not layers.steps or cost_s < budget_s):
             layers.watch_next_step()
 

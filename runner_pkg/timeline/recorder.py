@@ -76,8 +76,9 @@ class Timeline:
         previous.seconds += now - self.since
         self.since = now
         self.current = phase
-        for listener in self.listeners:
-            listener(phase)
+        if self.listeners:
+            for listener in self.listeners:
+                listener(phase)
         return previous
 
     @contextmanager
