@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEPS ?= .deps
+CUDA_VENV := $(DEPS)/cuda_build
 DEMO := work_dirs/demo
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-cuda-build lint
 
 $(VENV)/.ready: setup.py constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -39,4 +40,13 @@ $(DEPS)/openmmlab/.ready: tests/openmmlab/requirements.txt | $(VENV)/.ready
 # A group whose tool is missing is skipped: see docs/architecture.md.
 test-slow: $(VENV)/.ready $(DEPS)/openmmlab/.ready
 	$(BIN)/python -m pip install -q -c constraints.txt -e '.[transformers]'
-	RUNNER_PKG_OPENMMLAB=$(abspath $(DEPS)/openmmlab) $(BIN)/python -m pytest -q -rs -m slow
+	RUNNER_PKG_OPENMMLAB=$(abspath $(DEPS)/openmmlab) $(BIN)/python -m pytest -q -rs -m 'slow and not cuda_build'
+
+$(CUDA_VENV)/.ready: setup.py tests/cuda_build/requirements.txt
+	test -x $(CUDA_VENV)/bin/python || $(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/python -m pip install -q -r tests/cuda_build/requirements.txt -e '.[examples,timm]'
+	touch $@
+
+# The build of torch that users have, with torchvision. It takes 6 GB of disk, and needs no GPU.
+test-cuda-build: $(CUDA_VENV)/.ready
+	$(CUDA_VENV)/bin/python -m pytest -q -rs tests/cuda_build

@@ -32,6 +32,7 @@ setup(
         'examples': ['mlxtend>=0.23', 'pillow>=10'],
         'visdom': ['visdom>=0.3; python_version >= "3.12"'],
         'transformers': ['transformers>=4.40', 'huggingface_hub>=0.24'],
+        'timm': ['timm>=1.0', 'torchvision>=0.21'],
         'bench': ['pytorch-ignite', 'lightning'],
         'dev': [
             'pytest>=8',
