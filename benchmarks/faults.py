@@ -1,8 +1,8 @@
 """Kill a run at a random moment, resume it, and compare its weights with a run never killed.
 
-Each runner trains the same model in the same set-ups, and keeps one checkpoint, saved every third
-step. The whole process group gets SIGKILL, at a moment after the first checkpoint is complete. For
-every other kill, that moment is inside a save: a few milliseconds after one begins.
+Each runner trains the same model in the same set-ups, and keeps `--keep` checkpoints, saved every
+third step. The whole process group gets SIGKILL, at a moment after the first checkpoint is
+complete. For every other kill, that moment is inside a save: a few milliseconds after one begins.
 """
 
 import argparse
@@ -120,7 +120,10 @@ def run_config(kind, folder, setup, kill, resume):
         train_cfg=dict(by_epoch=setup['by_epoch'], **limit),
         default_hooks=dict(
             checkpoint=dict(
-                type='CheckpointHook', by_epoch=False, interval=SAVE_EVERY, max_keep_ckpts=1
+                type='CheckpointHook',
+                by_epoch=False,
+                interval=SAVE_EVERY,
+                max_keep_ckpts=setup['keep'],
             )
         ),
         randomness=dict(seed=0),
@@ -169,7 +172,8 @@ def run_lightning(folder, setup, kill, resume):
         def configure_optimizers(self):
             optimizer = torch.optim.Adam(self.parameters())
             warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, total_iters=5)
-            return [optimizer], [{'scheduler': warm_up, 'interval': 'step'}] * setup['extras']
+            schedulers = [{'scheduler': warm_up, 'interval': 'step'}] if setup['extras'] else []
+            return [optimizer], schedulers
 
     pl.seed_everything(0, workers=True)
     accumulation = 1 + setup['extras']
@@ -213,9 +217,10 @@ def attempt(name, folder, *arguments):
     return processes.Trial(folder / 'output', train, name, folder, *arguments).result(120)
 
 
-def contend(name, kills):
+def contend(name, kills, keep):
     chance, counts, expected = random.Random(0), Counter(), {}
-    for number, (index, setup) in zip(range(kills), itertools.cycle(enumerate(SETUPS))):
+    setups = [{**setup, 'keep': keep} for setup in SETUPS]
+    for number, (index, setup) in zip(range(kills), itertools.cycle(enumerate(setups))):
         with tempfile.TemporaryDirectory() as whole, tempfile.TemporaryDirectory() as parts:
             if index not in expected:
                 expected[index] = attempt(name, Path(whole), setup).value[0]
@@ -243,7 +248,10 @@ if __name__ == '__main__':
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('--kills', type=int, default=200)
     parser.add_argument('--runners', nargs='+', default=['ours', 'mmengine', 'Lightning'])
+    parser.add_argument('--keep', type=int, default=1, help='Lightning always keeps 1')
     args = parser.parse_args()
-    processes.PRELOAD += ['lightning'] * ('Lightning' in args.runners)
-    results = {name: contend(name, args.kills) for name in args.runners}
+    if 'Lightning' in args.runners:
+        processes.PRELOAD.append('lightning')
+    processes.PRELOAD += ['matplotlib.figure', 'matplotlib.backends.backend_agg']
+    results = {name: contend(name, args.kills, args.keep) for name in args.runners}
     sys.exit(not results.get('ours', True))

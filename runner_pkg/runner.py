@@ -269,10 +269,31 @@ class Runner(Parts):
         self.build_for_training()
         self._start.resume_now(os.fspath(filename))
 
+    # Private names of mmengine's Runner that its hooks and its users' scripts rely on
+
     @property
     def _resume(self) -> bool:
-        """mmengine's EMAHook reads this, to tell a resume from a load."""
         return self._start.resumes
+
+    @_resume.setter
+    def _resume(self, resume: bool | str) -> None:
+        self._start.ask(resume=resume, load_from=self._load_from)
+
+    @property
+    def _load_from(self) -> str | None:
+        return self._start.request.load_from
+
+    @_load_from.setter
+    def _load_from(self, load_from: str | None) -> None:
+        self._start.ask(resume=self._start.request.resume, load_from=load_from)
+
+    @property
+    def _has_loaded(self) -> bool:
+        return self.learner.weights_loaded
+
+    @_has_loaded.setter
+    def _has_loaded(self, loaded: bool) -> None:
+        self.learner.weights_loaded = loaded
 
 
 RUNNERS.register_module(module=Runner)

@@ -94,7 +94,11 @@ class Parts(ABC):
         savers = hooks.build_hooks(early, settings.source)
         trust = bool(settings.get('trust_checkpoint'))
         catalog = catalog_of(policies_of(savers.values(), work_dir), work_dir, trust=trust)
-        self.start_request = StartRequest.of(settings, restarted=launch.was_restarted(work_dir))
+        self.start_request = StartRequest.of(
+            settings.get('resume'),
+            settings.get('load_from'),
+            restarted=launch.was_restarted(work_dir),
+        )
         self.seed = services.seed_generators(settings, self.start_request.saved_seed(catalog))
         self.deterministic = bool((settings.get('randomness') or {}).get('deterministic'))
 

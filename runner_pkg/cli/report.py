@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     with reading(folder):
         saved = Run.at(folder)
         found = diagnose(saved)
-        lines, page = found.lines(), render(saved, found)
+        lines, page = [*found.lines(), *found.failed_rules], render(saved, found)
     # The summary comes first, so that a folder which cannot be written to still gives it.
     if args.json:
         print(json.dumps(found.to_json(), indent=2))

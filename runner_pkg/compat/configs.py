@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import mmengine.config.config as config_module
-from mmengine.config import Config, ConfigDict
+from mmengine.config import Config, ConfigDict, DictAction
 from mmengine.config.utils import MODULE2PACKAGE
 
 from runner_pkg.compat.patching import replaced
@@ -16,6 +16,11 @@ from runner_pkg.compat.patching import replaced
 def content_of(cfg: Config) -> ConfigDict:
     """The config's own dict. `to_dict` would copy it, live models included."""
     return cfg._cfg_dict
+
+
+def parse_option(text: str) -> Any:
+    """A value of `--cfg-options`, as mmengine reads it."""
+    return DictAction._parse_iterable(text)
 
 
 def _package_folder(package: str) -> str | None:

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from mmengine.config import DictAction
-
+from runner_pkg.compat.configs import parse_option
 from runner_pkg.config.keys import KEYS
 from runner_pkg.config.text import to_python
 from runner_pkg.errors import ConfigError, nearest, suggest
@@ -94,7 +93,7 @@ def _parse(text: str) -> Any:
     try:
         if re.match(r'\[?(dict\(|\{)', text):
             return _literal(ast.parse(text, mode='eval').body)
-        return DictAction._parse_iterable(text)
+        return parse_option(text)
     except (SyntaxError, ValueError, AssertionError):
         raise ConfigError('the value cannot be read; check its brackets and quotes.') from None
 

@@ -38,11 +38,16 @@ class Start:
         load_weights: Callable[[str], object],
     ) -> None:
         self.request = request
-        self.resumes = request.resume  # mmengine's hooks read it as `runner._resume`
+        self.resumes = bool(request.resume)  # mmengine's hooks read it as `runner._resume`
         self._context, self._state, self._loops = context, state, loops
         self._checkpoints, self._load_weights = checkpoints, load_weights
         self._learner = state.learner
         self._carried_out = False
+
+    def ask(self, *, resume: object, load_from: object) -> None:
+        """Start in another way than the config says."""
+        self.request = StartRequest.of(resume, load_from, restarted=self.request.restarted)
+        self.resumes = bool(resume)
 
     def _plan(self) -> StartPlan:
         return self.request.decide(self._checkpoints.catalog(), self._context.logger.warning)
@@ -85,7 +90,7 @@ class Start:
 
     def resume_now(self, name: str) -> None:
         """`for_training` restores it again, once hooks are ready for `after_load_checkpoint`."""
-        self.request = replace(self.request, resume=True, resume_from=name, restarted=False)
+        self.request = StartRequest(name, self.request.load_from)
         self.resumes, self._carried_out = True, False
         found = self._plan().checkpoint
         assert found is not None

@@ -1,10 +1,8 @@
 """Deciding how a run starts: afresh, from weights, or from a checkpoint."""
 
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from runner_pkg.distributed import comm
 from runner_pkg.errors import CheckpointError
@@ -27,22 +25,15 @@ class StartPlan:
 class StartRequest:
     """What the config asks for. `restarted` says that torchrun has started this job before."""
 
-    resume: bool = False
-    resume_from: str | None = None
-    load_from: str | None = None
+    resume: bool | str  # False; True or 'auto' for the newest checkpoint; or a checkpoint's name
+    load_from: str | None
     restarted: bool = False
-    may_resume_load_from: bool = False  # `resume=True`, as against 'auto'
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any], *, restarted: bool) -> 'StartRequest':
-        resume, load_from = settings.get('resume') or False, settings.get('load_from')
-        return cls(
-            resume=bool(resume),
-            resume_from=None if resume in (False, True, 'auto') else str(resume),
-            load_from=os.fspath(load_from) if load_from else None,
-            restarted=restarted,
-            may_resume_load_from=resume is True,
-        )
+    def of(cls, resume: object, load_from: object, *, restarted: bool) -> 'StartRequest':
+        """Either may be None or a Path."""
+        resume = bool(resume) if isinstance(resume, bool) or not resume else str(resume)
+        return cls(resume, str(load_from) if load_from else None, restarted)
 
     def decide(
         self, catalog: Catalog, warn: Callable[[str], None], *, peek: bool = False
@@ -50,8 +41,10 @@ class StartRequest:
         """Every rank must call this. With `peek`, only the checkpoint's `meta` is read."""
         if self.restarted and any(comm.all_gather(bool(catalog.families()))):
             name = None
+        elif self.resume is True:
+            name = self._trained_load_from(catalog)
         elif self.resume:
-            name = self.resume_from or self._trained_load_from(catalog)
+            name = None if self.resume == 'auto' else self.resume
         else:
             return StartPlan(weights=self.load_from)
         found = locate(catalog, name, warn, peek=peek)
@@ -65,7 +58,7 @@ class StartRequest:
 
     def _trained_load_from(self, catalog: Catalog) -> str | None:
         """As in mmengine, `resume=True` resumes from `load_from`, unless that has weights alone."""
-        if not (self.may_resume_load_from and self.load_from) or is_remote(self.load_from):
+        if not self.load_from or is_remote(self.load_from):
             return None
         try:
             trained = 'optimizer' in catalog.open(Path(self.load_from), peek=True).content

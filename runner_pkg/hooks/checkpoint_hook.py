@@ -4,7 +4,7 @@ import hashlib
 import io
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -130,7 +130,7 @@ class CheckpointHook(Hook):
         if self.by_epoch and 'train' in self.phases and self._trigger.due(done, runner.max_epochs):
             self._save(runner, done, {'epoch': done, 'iter': runner.iter})
 
-    def after_val_epoch(self, runner: RunnerLike, metrics: Any = None) -> None:
+    def after_val_epoch(self, runner: RunnerLike, metrics: Mapping[str, Any] | None = None) -> None:
         if not self._training:
             return
         done, total = (

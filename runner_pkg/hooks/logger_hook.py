@@ -1,7 +1,7 @@
 """The text log and the JSON lines."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from time import perf_counter
@@ -210,13 +210,15 @@ class LoggerHook(Hook):
 
     after_test_iter = after_val_iter
 
-    def after_val_epoch(self, runner: RunnerLike, metrics: Any = None) -> None:
+    def after_val_epoch(self, runner: RunnerLike, metrics: Mapping[str, Any] | None = None) -> None:
         self._log_metrics(runner, 'val', metrics or {})
 
-    def after_test_epoch(self, runner: RunnerLike, metrics: Any = None) -> None:
+    def after_test_epoch(
+        self, runner: RunnerLike, metrics: Mapping[str, Any] | None = None
+    ) -> None:
         self._log_metrics(runner, 'test', metrics or {})
 
-    def _log_metrics(self, runner: RunnerLike, phase: Kind, metrics: dict[str, Any]) -> None:
+    def _log_metrics(self, runner: RunnerLike, phase: Kind, metrics: Mapping[str, Any]) -> None:
         if not self._writes:
             return
         epoch, step = progress_of(runner)

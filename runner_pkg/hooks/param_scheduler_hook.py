@@ -1,5 +1,6 @@
 """Steps the parameter schedulers."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from runner_pkg.errors import ConfigError
@@ -26,7 +27,7 @@ class ParamSchedulerHook(Hook):
             if scheduler.by_epoch:
                 scheduler.step()
 
-    def after_val_epoch(self, runner: RunnerLike, metrics: Any = None) -> None:
+    def after_val_epoch(self, runner: RunnerLike, metrics: Mapping[str, Any] | None = None) -> None:
         if metrics is not None and getattr(runner, 'phase', 'train') == 'train':
             for scheduler in flat_schedulers(runner.param_schedulers):
                 if getattr(scheduler, 'need_val_args', False) and scheduler.by_epoch:

@@ -1,5 +1,6 @@
 """Keeps the message hub up to date."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -80,7 +81,7 @@ class RuntimeInfoHook(Hook):
         self._outer_stages.append(runner.message_hub.get_info('loop_stage'))
         runner.message_hub.update_info('loop_stage', stage)
 
-    def after_val_epoch(self, runner: RunnerLike, metrics: Any = None) -> None:
+    def after_val_epoch(self, runner: RunnerLike, metrics: Mapping[str, Any] | None = None) -> None:
         hub = runner.message_hub
         stage = hub.get_info('loop_stage')
         for key, value in (metrics or {}).items():

@@ -1,6 +1,7 @@
 """Keeps the k best models."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from runner_pkg.config.values import whole_number
@@ -34,7 +35,7 @@ class TopKCheckpointHook(Hook):
             raise ConfigError('TopKCheckpointHook needs a val_dataloader to rank models by.')
         self._training = True
 
-    def after_val_epoch(self, runner: RunnerLike, metrics: Any = None) -> None:
+    def after_val_epoch(self, runner: RunnerLike, metrics: Mapping[str, Any] | None = None) -> None:
         if not self._training:
             return
         score = score_to_rank_by(

@@ -8,13 +8,15 @@ from mmengine.model.efficient_conv_bn_eval import turn_on_efficient_conv_bn_eval
 from mmengine.runner.activation_checkpointing import turn_on_activation_checkpointing
 from torch import nn
 
+from runner_pkg.compat.modules import uncompiled
+
 
 def initialise(model: nn.Module) -> bool:
     """Call `init_weights` on a model of mmengine's, and say whether it was one.
 
     timm, transformers and peft have a method of that name too, which wipes pretrained weights.
     """
-    original = getattr(model, '_orig_mod', model)  # inside torch.compile's wrapper
+    original = uncompiled(model)
     if not isinstance(original, BaseModule):
         return False
     original.init_weights()

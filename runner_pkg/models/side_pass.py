@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from runner_pkg.compat.modules import buffer_table, uncompiled
 from runner_pkg.data.batches import as_arguments, to_device
 from runner_pkg.devices import rng
 from runner_pkg.models.learner import Learner
@@ -17,8 +18,7 @@ from runner_pkg.models.modes import evaluating
 
 def bare_model(learner: Learner) -> nn.Module:
     """The user's model, without the wrappers of DDP and torch.compile."""
-    bare: nn.Module = getattr(learner.module, '_orig_mod', learner.module)
-    return bare
+    return uncompiled(learner.module)
 
 
 def is_lazy(model: nn.Module) -> bool:
@@ -58,7 +58,8 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
 def _same_state(model: nn.Module) -> Iterator[None]:
     """Even in eval mode, observers and counters move buffers, and max_norm moves weights."""
     modules = [
-        (module, dict(vars(module)), dict(module._buffers.items())) for module in model.modules()
+        (module, dict(vars(module)), dict(buffer_table(module).items()))
+        for module in model.modules()
     ]
     tensors = [
         (tensor, tensor.detach().to('cpu', copy=True))
@@ -72,7 +73,7 @@ def _same_state(model: nn.Module) -> Iterator[None]:
             if not isinstance(module, torch.jit.ScriptModule):
                 vars(module).clear()
                 vars(module).update(attributes)
-                module._buffers.update(buffers)
+                buffer_table(module).update(buffers)
         for tensor, saved in tensors:
             if tensor.shape != saved.shape:
                 tensor.data = saved.to(tensor.device)

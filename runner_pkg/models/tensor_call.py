@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
+
+from runner_pkg.compat.modules import pytree
 
 
 class _Reads(TorchFunctionMode):

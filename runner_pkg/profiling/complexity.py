@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
+
+from runner_pkg.compat.modules import TorchDispatchMode
 
 
 @dataclass(frozen=True)

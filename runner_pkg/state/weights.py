@@ -4,7 +4,6 @@ import glob
 import hashlib
 import json
 import logging
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ import torch
 from mmengine import fileio
 from torch import nn
 
+from runner_pkg.compat.modules import with_layer_versions
 from runner_pkg.distributed import comm, wrappers
 from runner_pkg.errors import CheckpointError, InputError, a_few
 from runner_pkg.filesystem import files
@@ -154,8 +154,7 @@ def _misfits(model: nn.Module, weights: Mapping[str, Any]) -> list[str]:
 
 
 def _load(model: nn.Module, weights: Mapping[str, Any], original: Any) -> tuple[Any, Any]:
-    state: Any = OrderedDict(wrappers.shard_like(model, weights))
-    state._metadata = getattr(original, '_metadata', None)
+    state = with_layer_versions(wrappers.shard_like(model, weights), original)
     missing, unexpected = model.load_state_dict(state, strict=False)
     # A tied weight is saved once and listed under each of its names.
     own = model.state_dict(keep_vars=True)

@@ -11,6 +11,7 @@ from torch.autograd.graph import Node
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from runner_pkg.compat.modules import is_compiled
 from runner_pkg.devices.device import Event
 from runner_pkg.timeline.recorder import Phase, Timeline
 
@@ -22,7 +23,7 @@ _Stamp = tuple[str, Any]
 def layer_names(model: nn.Module) -> dict[int, str]:
     """Attribute paths by module id; none for a compiled model, which hooks would recompile."""
     modules = list(model.named_modules())
-    if any(hasattr(m, '_orig_mod') or getattr(m, '_compiled_call_impl', None) for _, m in modules):
+    if any(is_compiled(module) for _, module in modules):
         return {}
     return {id(module): name or type(model).__name__ for name, module in modules}
 

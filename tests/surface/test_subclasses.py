@@ -1,8 +1,8 @@
-"""Subclasses of the released classes, written as users write them."""
+"""Subclasses and scripts for the released classes, written as users write them."""
 
 import pytest
 
-from runner_pkg import loops
+from runner_pkg import Runner, loops
 from tests import kit
 
 
@@ -45,3 +45,15 @@ def test_a_loop_can_call_its_step_itself(tmp_path):
 
     runner = kit.train(kit.config(tmp_path, train_cfg=dict(type=Twice, max_epochs=1)))
     assert runner.model[1].num_batches_tracked == 10
+
+
+def test_a_script_can_set_mmengines_private_names(tmp_path):
+    trained = kit.train(kit.config(tmp_path, noisy=False))
+    runner = Runner.from_cfg(kit.config(tmp_path, noisy=False))
+    for epoch, record in enumerate(kit.records(tmp_path, 'val'), 1):
+        runner._load_from, runner._has_loaded = tmp_path / f'epoch_{epoch}.pth', False
+        assert runner.val()['loss'] == record['loss']
+    runner = Runner.from_cfg(kit.config(tmp_path, noisy=False))
+    runner._resume = True
+    runner.train()
+    assert 'nothing to do' in kit.log_of(runner) and kit.weights(runner) == kit.weights(trained)

@@ -69,4 +69,4 @@ def _findings(found: Diagnosis) -> Html:
         cards.insert(0, tag('article', tag('h3', 'No bottleneck found.'), class_='healthy'))
     if found.not_measured:
         cards.append(note(f'Not measured: {"; ".join(found.not_measured)}.'))
-    return section('Findings', *cards)
+    return section('Findings', *cards, *map(note, found.failed_rules))

@@ -1,0 +1,36 @@
+"""The insides of torch's modules, and the private helpers that looking into them takes."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ['TorchDispatchMode', 'pytree']
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module inside torch.compile's wrapper, or the model itself."""
+    original: nn.Module = getattr(model, '_orig_mod', model)
+    return original
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By `torch.compile(module)` or by `module.compile()`."""
+    return hasattr(module, '_orig_mod') or bool(getattr(module, '_compiled_call_impl', None))
+
+
+def buffer_table(module: nn.Module) -> dict[str, torch.Tensor | None]:
+    """The live table of a module's own buffers, with those that are None."""
+    return module._buffers
+
+
+def with_layer_versions(weights: Mapping[str, Any], original: object) -> OrderedDict[str, Any]:
+    """Layers read the versions that `state_dict()` attached, to upgrade old keys."""
+    state: Any = OrderedDict(weights)
+    state._metadata = getattr(original, '_metadata', None)
+    result: OrderedDict[str, Any] = state
+    return result
