@@ -11,7 +11,7 @@ from mmengine.runner import BaseLoop
 from torch import nn
 
 from runner_pkg.builders.hooks import build_hook
-from runner_pkg.builders.parts import Parts
+from runner_pkg.builders.parts import RunnerParts
 from runner_pkg.config.settings import Settings
 from runner_pkg.config.text import RunConfig, copy_tree
 from runner_pkg.devices import rng
@@ -34,7 +34,7 @@ from runner_pkg.state.saving import SaveRequest
 from runner_pkg.timeline.recorder import Timeline
 
 
-class Runner(Parts):
+class Runner(RunnerParts):
     """Trains, validates and tests one model.
 
     Keyword arguments are the config's top-level keys; `cfg` supplies those that are not given.
@@ -122,14 +122,15 @@ class Runner(Parts):
             self._start.for_evaluation()
             metrics: dict[str, Any] = loop.run()
             self.call_hook('after_run')
-            self._checkpoints.wait()
+            self._checkpoints.finish_saves()
         return metrics
 
     def _evaluate_aside(self, phase: str) -> dict[str, Any]:
         """From a hook, in the middle of a run, which then goes on as it would have without."""
         outer, self._evaluating_aside = self._evaluating_aside, True
         try:
-            with rng.preserved(self.device), evaluating(self.model):
+            counted = self.loops.counting_as_done(self._dispatcher.stage)
+            with rng.preserved(self.device), evaluating(self.model), counted:
                 metrics: dict[str, Any] = self._eval_loop(phase).run()
         finally:
             self._evaluating_aside = outer

@@ -169,3 +169,17 @@ def test_a_nan_in_it_is_not_saved(tmp_path):
     with pytest.raises(NonFiniteError, match='loss.log_scale is NaN'):
         kit.train(config(tmp_path, val_dataloader=None, val_evaluator=None), poison)
     assert kit.checkpoints(tmp_path) == []
+
+
+def test_the_best_model_is_loaded_with_its_loss(tmp_path):
+    best = dict(type='TopKCheckpointHook', monitor='acc', k=1, load_best=True)
+    scores = dict(type=kit.Scripted, scores=[3, 2, 1])
+    runner = kit.train(config(tmp_path, noisy=False, custom_hooks=[best], val_evaluator=scores))
+    assert runner.val()['loss'] == kit.records(tmp_path, 'val')[0]['loss']
+
+
+def test_an_evaluation_says_when_the_file_lacks_it(tmp_path):
+    kit.train(kit.config(tmp_path))
+    runner = Runner.from_cfg(config(tmp_path, load_from=str(tmp_path / 'epoch_3.pth')))
+    runner.val()
+    assert "The file lacks the loss's log_scale" in kit.log_of(runner)

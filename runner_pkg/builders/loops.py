@@ -80,9 +80,20 @@ def build_loop(
     with settings.at(f'{phase}_cfg'):
         kind, arguments = resolve(phase, cfg)
         loop = kind(runner=runner, **{**arguments, **parts})
-        if settings.get('custom_step') and phase == 'train' and not isinstance(loop, TrainLoop):
-            raise ConfigError(f'{kind.__name__} takes its own steps, and would ignore custom_step.')
+        if phase == 'train' and not isinstance(loop, TrainLoop):
+            _check_foreign(kind, settings, learner)
     return loop
+
+
+def _check_foreign(kind: type, settings: Settings, learner: Learner) -> None:
+    if settings.get('custom_step'):
+        raise ConfigError(f'{kind.__name__} takes its own steps, and would ignore custom_step.')
+    stock_steps = (stock.EpochBasedTrainLoop.run_iter, stock.IterBasedTrainLoop.run_iter)
+    if getattr(kind, 'run_iter', None) in stock_steps and not learner.has_own_step:
+        raise ConfigError(
+            f"{kind.__name__} calls the model's train_step, and a plain model has none. Derive the "
+            'loop from one in runner_pkg.loops.'
+        )
 
 
 def build_step(settings: Settings, learner: Learner, timeline: Timeline) -> Step:

@@ -33,7 +33,7 @@ from runner_pkg.timeline.recorder import Timeline
 Schedulers = list[Scheduler] | dict[str, list[Scheduler]] | None
 
 
-class Parts(ABC):
+class RunnerParts(ABC):
     """The half of the Runner that builds. Loaders, the optimizer and the schedulers are built on
     first use, so testing needs no training data."""
 

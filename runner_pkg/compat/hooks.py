@@ -1,9 +1,12 @@
 """State that mmengine's own hooks have, but do not offer."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 from mmengine.hooks import EarlyStoppingHook, EMAHook, Hook
+
+from runner_pkg.compat.patching import replaced
 
 
 def hook_state(hook: Hook) -> Any:
@@ -22,11 +25,35 @@ def set_hook_state(hook: Hook, state: Any) -> None:
         vars(hook).update(state)
 
 
-def undo_evaluation(hook: Hook) -> None:
-    """EMAHook swaps its weights in for a validation, and back only if that runs to its end."""
-    if isinstance(hook, EMAHook):
-        with torch.no_grad():
-            hook._swap_ema_parameters()
+class _Swap:
+    """Stands in for EMAHook's exchange of weights, and knows which way round they are."""
+
+    def __init__(self, hook: EMAHook) -> None:
+        self.swapped = False
+        outer = hook._swap_ema_parameters
+        # Inside another evaluation the averaged weights may be in the model already.
+        self._swap = None if getattr(outer, 'swapped', False) else outer
+
+    def __call__(self) -> None:
+        self.swapped = not self.swapped
+        if self._swap:
+            self._swap()
+
+    def undo(self) -> None:
+        if self.swapped:
+            self()
+
+
+@contextmanager
+def guarding_ema(hooks: Iterable[Hook]) -> Iterator[None]:
+    """Around an evaluation. EMAHook swaps its weights in, and back only if that runs to its end."""
+    with ExitStack() as stack:
+        for hook in hooks:
+            if isinstance(hook, EMAHook):
+                swap = _Swap(hook)
+                stack.enter_context(replaced(hook, _swap_ema_parameters=swap))
+                stack.callback(swap.undo)
+        yield
 
 
 def has_resolved_out_dir(hook: Hook) -> bool:

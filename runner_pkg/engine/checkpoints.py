@@ -32,6 +32,9 @@ BOUNDARIES = frozenset(
     + ('after_val_epoch', 'after_val', 'after_test_epoch', 'after_test')
 )
 
+# In these, a step or a validation is half done.
+_UNDER_WAY = ('before_train_iter', 'before_val_iter', 'after_val_iter')
+
 
 @dataclass
 class Latest:
@@ -101,11 +104,15 @@ class Checkpoints:
         """Make the saves that hooks have asked for, if the state is whole after this stage."""
         if after_stage is not None and after_stage not in BOUNDARIES:
             return
-        # After an evaluation inside a hook, its best model must be saved as it was evaluated.
-        # A checkpoint to resume from waits for the rest of that hook's stage.
+        # After an evaluation inside a hook, a file of weights alone, such as its best model, is
+        # saved as it was evaluated. One that can be resumed from waits for that hook's stage.
         outer = self._dispatcher.stage
-        due = [request for request in self.requests if not (outer and request.latest)]
-        self.requests = [request for request in self.requests if outer and request.latest]
+        due: list[SaveRequest] = []
+        later: list[SaveRequest] = []
+        for request in self.requests:
+            resumable = request.latest or request.optimizer
+            (later if outer and resumable else due).append(request)
+        self.requests = later
         for request in due:
             self.save(request, outer or after_stage)
 
@@ -162,6 +169,8 @@ class Checkpoints:
         content['runner_pkg'] = {'format': FORMAT, 'version': __version__, 'id': identity}
         if self._loops.train is not None and self._state.learner.optim_wrapper is not None:
             content['runner_pkg'].update({'shared': self._shared(position), 'ranks': ranks})
+        if self._dispatcher.stage in _UNDER_WAY:
+            content['runner_pkg']['saved_inside'] = self._dispatcher.stage
         context.call_hook('before_save_checkpoint', checkpoint=content)
         return content
 
@@ -177,8 +186,8 @@ class Checkpoints:
         assert self.latest is not None
         return self.latest.path
 
-    def wait(self) -> None:
-        """Until every save that was asked for is on the disk."""
+    def finish_saves(self) -> None:
+        """Make every save that was asked for, and wait until it is on the disk."""
         self.save_requested(None)
         with self._context.timeline.during(self._context.timeline.checkpoint):
             self.saver.writer.wait()
@@ -189,13 +198,15 @@ class Checkpoints:
         modules = self._state.learner.modules
         return [changes_to(parameter) for module in modules for parameter in module.parameters()]
 
-    def update_notes(self) -> None:
+    def update_notes(self, *, validated: bool = False) -> None:
         """Note what has happened since the latest checkpoint, if no step was taken since.
 
         A resume then need not validate again, and the weights need not be written twice.
         """
         latest, position = self.latest, self._loops.position(None)
-        if latest is None or latest.position.iter != position.iter or latest.position == position:
+        if latest is None or latest.position.iter != position.iter:
+            return
+        if latest.position == position and not validated:
             return
         with self._context.timeline.during(self._context.timeline.checkpoint):
             if not comm.any_rank([latest.versions != self.versions()])[0]:

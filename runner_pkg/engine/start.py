@@ -14,8 +14,9 @@ from runner_pkg.distributed import comm, launch, wrappers
 from runner_pkg.engine.checkpoints import Checkpoints, Latest
 from runner_pkg.engine.context import RunContext
 from runner_pkg.engine.start_plan import StartPlan, StartRequest
+from runner_pkg.errors import a_few
 from runner_pkg.loops.built import Loops
-from runner_pkg.models.loss import loss_state
+from runner_pkg.models.loss import load_loss_state, loss_parameters, loss_state
 from runner_pkg.models.preparation import apply_memory_options, initialise
 from runner_pkg.state import weights
 from runner_pkg.state.catalog import Found
@@ -42,7 +43,7 @@ class Start:
         self._context, self._state, self._loops = context, state, loops
         self._checkpoints, self._load_weights = checkpoints, load_weights
         self._learner = state.learner
-        self._carried_out = False
+        self._has_started = False
 
     def ask(self, *, resume: object, load_from: object) -> None:
         """Start in another way than the config says."""
@@ -54,7 +55,7 @@ class Start:
 
     def for_training(self) -> bool:
         """False means that the run was finished already. A second `train()` just goes on."""
-        if self._carried_out:
+        if self._has_started:
             return True
         logger = self._context.logger
         self._prepare_the_model()
@@ -76,7 +77,7 @@ class Start:
             )
         else:
             self._set_older_files_aside(plan)
-        self._carried_out = True
+        self._has_started = True
         return not finished
 
     def for_evaluation(self) -> None:
@@ -91,7 +92,7 @@ class Start:
     def resume_now(self, name: str) -> None:
         """`for_training` restores it again, once hooks are ready for `after_load_checkpoint`."""
         self.request = StartRequest(name, self.request.load_from)
-        self.resumes, self._carried_out = True, False
+        self.resumes, self._has_started = True, False
         found = self._plan().checkpoint
         assert found is not None
         self._restore(found, tell_hooks=False)
@@ -126,7 +127,12 @@ class Start:
         wanted = loss_state(learner)
         if phase == 'train':  # a new run takes what the loss has learned, but counts anew
             wanted = {key: each for key, each in wanted.items() if isinstance(each, nn.Parameter)}
-        self._state.loss.load(content.get('loss_state_dict', {}), wanted)
+        fresh = load_loss_state(learner, content.get('loss_state_dict', {}), wanted)
+        learned = [name for name in fresh if name in loss_parameters(learner)]
+        if learned and phase != 'train':
+            context.logger.warning(
+                f"The file lacks the loss's {a_few(learned)}: they stay as built."
+            )
         learner.weights_loaded = True
         return content
 
@@ -149,6 +155,10 @@ class Start:
                 versions = self._checkpoints.versions()
                 latest = Latest(str(found.path), ours['id'], position, versions, notes)
                 self._checkpoints.latest = latest
+        if 'saved_inside' in ours:
+            reasons.append(
+                f'a hook saved it inside {ours["saved_inside"]}, where state is not whole'
+            )
         reasons += self._loops.move_to(position)
         if tell_hooks and not finished:
             self._announce(found, position, reasons, changes)

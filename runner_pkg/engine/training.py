@@ -71,10 +71,10 @@ class Training:
                     self._follow(loop)
                 self._diagnose('stopped' if self._halt else 'finished')
         call_hook('after_run')
-        self._checkpoints.wait()
+        self._checkpoints.finish_saves()
         if not self._halt:
             self._checkpoints.mark_finished()
-            self._checkpoints.wait()
+            self._checkpoints.finish_saves()
 
     def _run_our_loop(self, loop: TrainLoop) -> None:
         self._begin_timing()
@@ -84,7 +84,7 @@ class Training:
             loop.drive(self)  # which calls `between_steps` and `validate`
         except Halt as halt:
             self._stop(halt)
-        self._finish_saving()
+        self._end_saving()
         self._context.call_hook('after_train')
 
     # Start
@@ -176,7 +176,7 @@ class Training:
 
     def _note_validated(self) -> None:
         self._loops.note_validated()
-        self._checkpoints.update_notes()
+        self._checkpoints.update_notes(validated=True)
 
     # Saves. Hooks ask for the regular ones, which engine/checkpoints.py makes after their stage.
 
@@ -191,7 +191,7 @@ class Training:
         if halt.signal:
             raise halt
 
-    def _finish_saving(self) -> None:
+    def _end_saving(self) -> None:
         """So that hooks find every file whole in `after_train`."""
         checkpoints = self._checkpoints
         self._stopper.close()
@@ -202,7 +202,7 @@ class Training:
             stopped_early = self._loops.position(None).stopped
             if stopped_early and any(policy.save_last for policy in checkpoints.policies()):
                 checkpoints.save_here()
-        checkpoints.wait()
+        checkpoints.finish_saves()
 
     # End
 
@@ -229,18 +229,18 @@ class Training:
             'before_val': self._before_foreign_validation,
             'after_train': self._before_foreign_end,
         }
-        after = {'before_train': self._catch_up, 'after_val': self._note_validated}
+        after = {'before_train': self._after_foreign_begin, 'after_val': self._note_validated}
         try:
             with replaced(self._dispatcher, adapter=LoopAdapter(self.monitor, before, after)):
                 loop.run()
         except Halt as halt:
             self._stop(halt)
-            self._finish_saving()
+            self._end_saving()
             self._context.call_hook('after_train')
 
-    def _catch_up(self) -> None:
+    def _after_foreign_begin(self) -> None:
         self._state.generators.apply()
-        if self._loops.foreign_val_due and self._loops.val is not None:
+        if self._loops.foreign_val_due and self._loops.val is not None:  # a stop cut it short
             self._loops.val.run()
 
     def _before_foreign_validation(self) -> None:
@@ -249,4 +249,4 @@ class Training:
 
     def _before_foreign_end(self) -> None:
         self.between_steps()
-        self._finish_saving()
+        self._end_saving()

@@ -10,6 +10,7 @@ from runner_pkg.hooks.base import (
     RunnerLike,
 )
 from runner_pkg.logs.history import History, is_scalar
+from runner_pkg.logs.names import logged_name
 from runner_pkg.registry import HOOKS
 
 
@@ -66,7 +67,7 @@ class RuntimeInfoHook(Hook):
             raise TypeError(
                 f"train_step gave '{name}', which is not a single number: {value!r:.80}"
             )
-        self._histories[name] = runner.message_hub.history(f'train/{name}')
+        self._histories[name] = runner.message_hub.history(f'train/{logged_name(name)}')
 
     def after_train(self, runner: RunnerLike) -> None:
         runner.message_hub.pop_info('loop_stage')

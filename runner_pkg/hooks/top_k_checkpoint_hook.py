@@ -8,8 +8,9 @@ from runner_pkg.config.values import whole_number
 from runner_pkg.distributed.wrappers import unwrap
 from runner_pkg.errors import ConfigError
 from runner_pkg.evaluation.direction import is_better, rule_for, score_to_rank_by
-from runner_pkg.hooks.base import Hook, RunnerLike, ask_for_save
+from runner_pkg.hooks.base import Hook, RunnerLike, ask_for_save, learner_of
 from runner_pkg.logs.values import scalars_of
+from runner_pkg.models.loss import load_loss_state, loss_state
 from runner_pkg.registry import HOOKS
 from runner_pkg.state import weights
 from runner_pkg.state.saving import SaveRequest
@@ -67,6 +68,8 @@ class TopKCheckpointHook(Hook):
                 weights.load_matching(
                     unwrap(runner.model), content['state_dict'], path, runner.logger
                 )
+                learner = learner_of(runner)
+                load_loss_state(learner, content.get('loss_state_dict', {}), loss_state(learner))
 
     def state_dict(self) -> dict[str, Any]:
         return {'best': self.best}

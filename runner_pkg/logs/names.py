@@ -5,6 +5,7 @@ import re
 
 # As an optimizer wrapper names them. With several optimizers, `generator.lr` is one too.
 _RATE = re.compile(r'(.+\.)?(base_)?(lr|momentum)')
+_RESERVED = ('format', 'kind', 'iter', 'epoch', 'time', 'data_time')
 
 
 @functools.cache
@@ -15,3 +16,8 @@ def is_rate(name: str) -> bool:
 
 def is_loss(name: str) -> bool:
     return 'loss' in name.lower()
+
+
+def logged_name(name: str) -> str:
+    """The name for a value of a step. One that a record uses for itself gets `step_` in front."""
+    return f'step_{name}' if name in _RESERVED else name

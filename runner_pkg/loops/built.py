@@ -1,5 +1,7 @@
 """The loops of one Runner, and where training stands, whether the loop is ours or not."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from mmengine.runner import BaseLoop
@@ -21,6 +23,7 @@ class Loops:
     test: EvalLoop | BaseLoop | None = None
     # Whether another package's loop has come to a validation and not finished it.
     foreign_val_due: bool = False
+    _held: Position | None = None
 
     @property
     def iter(self) -> int:
@@ -45,6 +48,8 @@ class Loops:
 
     def position(self, stage: str | None) -> Position:
         """Where a checkpoint made during `stage` would go on from."""
+        if self._held:
+            return self._held
         if isinstance(self.train, TrainLoop):
             return self.train.position(stage)
         return Position(
@@ -54,6 +59,27 @@ class Loops:
             stopped=getattr(self.train, 'stop_training', False),
         )
 
+    @contextmanager
+    def counting_as_done(self, stage: str | None) -> Iterator[None]:
+        """For an evaluation inside a hook. In `after_train_iter` the counters have not moved on
+        yet, and its results would be filed under the step before."""
+        if self.train is None or self._held:
+            yield
+            return
+        before, self._held = (self.epoch, self.iter), self.position(stage)
+        self._set_counters(self._held.epoch, self._held.iter)
+        try:
+            yield
+        finally:
+            self._held = None
+            self._set_counters(*before)
+
+    def _set_counters(self, epoch: int, step: int) -> None:
+        if isinstance(self.train, TrainLoop):
+            self.train.epoch, self.train.iter = epoch, step
+        else:
+            set_progress(self.train, epoch, step)
+
     def move_to(self, position: Position) -> list[str]:
         """Returns the reasons, if any, why the run will differ from one that never stopped."""
         if isinstance(self.train, TrainLoop):
@@ -61,7 +87,8 @@ class Loops:
             return []
         set_progress(self.train, position.epoch, position.iter)
         self.foreign_val_due = position.val_due and self.val is not None
-        return [f'{type(self.train).__name__} does not keep its place in the data']
+        name = type(self.train).__name__
+        return [f'{name} does not keep its place in the data, so an unfinished epoch starts over']
 
     def note_validated(self) -> None:
         self.foreign_val_due = False

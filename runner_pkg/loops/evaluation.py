@@ -10,7 +10,7 @@ import mmengine.runner as stock
 import torch
 from mmengine.evaluator import Evaluator
 
-from runner_pkg.compat.hooks import undo_evaluation
+from runner_pkg.compat.hooks import guarding_ema
 from runner_pkg.compat.metrics import collecting_with
 from runner_pkg.data.stream import Stream
 from runner_pkg.distributed import comm, wrappers
@@ -61,7 +61,8 @@ class EvalLoop:
         # Inside a hook the state is not whole, so a stop waits for the end of the stage.
         self._may_stop = not self.runner.in_hook
         try:
-            with self.runner.timeline.during(self.runner.timeline.validation):
+            timeline = self.runner.timeline
+            with timeline.during(timeline.validation), guarding_ema(self.runner.hooks):
                 return self._evaluate()
         finally:
             self._running = False
@@ -72,7 +73,8 @@ class EvalLoop:
         runner.call_hook(f'before_{phase}_epoch')
         learner.model.eval()
         # Each rank has its own BatchNorm statistics; rank 0's are the ones that are saved.
-        wrappers.broadcast_state(learner.module, only_buffers=True)
+        for module in learner.modules:
+            wrappers.broadcast_state(module, only_buffers=True)
         self._losses.clear()
         try:
             with evaluating(learner.loss):
@@ -88,8 +90,6 @@ class EvalLoop:
         return metrics
 
     def _abandon(self) -> None:
-        for hook in reversed(self.runner.hooks):
-            undo_evaluation(hook)
         for metric in self.evaluator.metrics:
             getattr(metric, 'results', []).clear()
         self.stream.batch = 0

@@ -1,7 +1,7 @@
 """A loss that learns: class centres, a temperature, running counts."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import MethodType
 from typing import Any
@@ -49,6 +49,20 @@ def loss_state(learner: Learner) -> dict[str, Any]:
     ids = set(map(id, left_out))
     state = learner.loss.state_dict(keep_vars=True)
     return {key: value for key, value in state.items() if id(value) not in ids}
+
+
+def load_loss_state(
+    learner: Learner, state: Mapping[str, Any], wanted: Mapping[str, Any]
+) -> list[str]:
+    """Load those of `wanted` that `state` has in the same shape, and return the rest."""
+    fitting = {
+        key: state[key]
+        for key, own in wanted.items()
+        if key in state and getattr(state[key], 'shape', None) == getattr(own, 'shape', None)
+    }
+    if fitting and isinstance(learner.loss, nn.Module):
+        learner.loss.load_state_dict(fitting, strict=False)
+    return [key for key in wanted if key not in fitting]
 
 
 @contextmanager

@@ -74,6 +74,7 @@ class OurEntry(TypedDict, total=False):
     shared: SharedState
     ranks: list[RankState]
     shards: dict[str, int]  # the checksum of each file of a sharded checkpoint
+    saved_inside: str  # the stage, if it is one in which the state is not whole
     notes: Notes  # added when the checkpoint is read
 
 

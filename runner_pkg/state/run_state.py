@@ -40,7 +40,6 @@ class RunState:
         logger: logging.Logger,
     ) -> None:
         self.learner = learner
-        self.loss = LossWeights(learner)
         self.schedule = Schedule(learner)
         self.generators = Generators(learner.device)
         self.registered = Registered()
@@ -50,7 +49,7 @@ class RunState:
         self.parts: list[Part] = [
             ModelWeights(learner),
             Optimizers(learner, logger),
-            self.loss,
+            LossWeights(learner),
             self.generators,
             self.schedule,
             Log(hub, folder),

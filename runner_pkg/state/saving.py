@@ -22,7 +22,7 @@ from runner_pkg.timeline.recorder import Timeline
 
 @dataclass(frozen=True)
 class SaveRequest:
-    """`remove` is deleted once the new file is safe. A resume starts from a `latest` one."""
+    """`remove` is deleted once the new file is safe. `last_checkpoint` points to a `latest` one."""
 
     path: str
     latest: bool = True

@@ -141,5 +141,6 @@ def test_each_rank_resumes_its_own_state_of_the_loss(job):
     whole, parts = job(**common).run(2), job(**common).run(2)
     parts.run(2, '--resume', 'iter_10.pth')
     assert parts.seen()['first_iter'] == 10
+    assert torch.equal(*(whole.seen(rank)['loss_state']['seen'] for rank in (0, 1)))  # rank 0's
     for rank, part in itertools.product((0, 1), ('weights', 'loss_state')):
         torch.testing.assert_close(parts.seen(rank)[part], whole.seen(rank)[part], rtol=0, atol=0)

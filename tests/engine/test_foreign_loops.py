@@ -69,3 +69,17 @@ def test_a_nan_in_the_last_step_fails_the_run(tmp_path):
 def test_a_custom_step_that_it_would_ignore_is_refused(tmp_path):
     with pytest.raises(ConfigError, match='Epochs takes its own steps'):
         kit.train(config(tmp_path), custom_step=dict(type='ModelStep'))
+
+
+@pytest.mark.parametrize('stage', ['after_val_epoch', 'before_train_epoch'])
+def test_a_stop_just_after_a_validation_keeps_its_record(tmp_path, stage):
+    cfg = config(tmp_path)
+    cfg['default_hooks']['checkpoint'] = dict(interval=1)
+    kit.train(cfg, STOPS['halt'](stage, 10))
+    kit.train(cfg, resume=True)
+    assert [record['iter'] for record in kit.records(tmp_path, 'val')] == [5, 10, 15]
+
+
+def test_a_plain_model_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match="train_cfg: Epochs calls the model's train_step"):
+        kit.train(kit.config(tmp_path, train_cfg=dict(type=Epochs, max_epochs=1)))

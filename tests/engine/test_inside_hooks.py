@@ -56,7 +56,7 @@ def test_a_signal_inside_it_waits_and_the_run_resumes_exactly(tmp_path):
 
     cfg = config(tmp_path / 'a')
     with pytest.raises(SystemExit, match='143'):
-        kit.train(cfg, evaluating(), kit.signal_at('before_test_iter', 6, signal.SIGTERM))
+        kit.train(cfg, evaluating(), kit.signal_at('before_test_iter', 7, signal.SIGTERM))
     assert kit.checkpoints(tmp_path / 'a') == ['epoch_1.pth', 'iter_7.pth']
     resumed = kit.train(cfg, evaluating(), resume=True)
     assert kit.weights(resumed) == kit.weights(kit.train(config(tmp_path / 'b')))
@@ -124,3 +124,40 @@ def test_a_stage_of_the_users_own_reaches_the_hooks_that_have_it(tmp_path, stage
     caller = kit.At('after_train_iter', 3, lambda runner: runner.call_hook(fn_name=stage, stage=7))
     kit.train(config(tmp_path, custom_hooks=[dict(type='ProfilerHook')]), listener, caller)
     assert heard == [7]
+
+
+def test_its_results_are_filed_under_the_step_that_has_just_ended(tmp_path):
+    cfg = config(tmp_path, custom_hooks=[dict(type='TopKCheckpointHook', monitor='loss', k=9)])
+    kit.train(cfg, kit.At('after_train_iter', 5, Runner.val))
+    assert [record['iter'] for record in kit.records(tmp_path, 'val')] == [5, 6, 10, 15]
+    assert torch.load(tmp_path / 'top_loss_iter_6.pth')['meta']['iter'] == 6
+
+
+@pytest.mark.parametrize('stage', ['before_train_iter', 'after_train_iter'])
+def test_a_side_checkpoint_asked_for_before_it_resumes_exactly(tmp_path, stage):
+    def save_and_validate(runner):
+        runner.request_save(SaveRequest(str(tmp_path / 'side.pth'), latest=False))
+        runner.val()
+
+    keys = dict(param_scheduler=dict(type='ExponentialLR', gamma=0.8, by_epoch=False))
+    whole = kit.train(config(tmp_path / 'a', **keys), kit.At(stage, 6, save_and_validate))
+    resumed = kit.train(config(tmp_path / 'b', **keys), resume=str(tmp_path / 'side.pth'))
+    assert kit.weights(resumed) == kit.weights(whole)
+
+
+def test_a_file_saved_in_the_middle_of_a_step_says_so_when_resumed(tmp_path):
+    save = kit.At(
+        'before_train_iter', 6, lambda runner: runner.save_checkpoint(tmp_path, 'now.pth')
+    )
+    kit.train(config(tmp_path / 'a'), save)
+    resumed = kit.train(config(tmp_path / 'b'), resume=str(tmp_path / 'now.pth'))
+    assert 'not bit-exact: a hook saved it inside before_train_iter' in kit.log_of(resumed)
+
+
+@pytest.mark.parametrize('priority', ['HIGH', 'LOW'])
+@pytest.mark.parametrize('stage', ['before_val_epoch', 'after_val_epoch'])
+def test_a_test_inside_a_validation_scores_the_averaged_weights(tmp_path, stage, priority):
+    results = []
+    hook = kit.At(stage, None, lambda runner: results.append(runner.test()['loss']), priority)
+    kit.train(config(tmp_path, noisy=False, custom_hooks=EMA), hook)
+    assert results == [record['loss'] for record in kit.records(tmp_path, 'val')]

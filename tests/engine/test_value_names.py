@@ -59,3 +59,10 @@ def test_a_name_that_ends_like_a_rate_is_averaged(tmp_path, name):
     runner = kit.train(config(tmp_path, lambda x, n: {'loss': x, name: float(n)}))
     assert kit.records(tmp_path)[0][name] == fmean(range(1, 6))
     assert f'{name}: 3.0000' in kit.log_of(runner) and 'lr: 1.000e-02' in kit.log_of(runner)
+
+
+def test_a_name_that_the_record_uses_itself_is_kept_apart(tmp_path):
+    kit.train(config(tmp_path, lambda x, n: {'loss': x, 'time': 1000.0, 'epoch': 7.0}))
+    record = kit.records(tmp_path)[0]
+    assert (record['step_time'], record['step_epoch'], record['epoch']) == (1000, 7, 1)
+    assert record['time'] < 1000 / 2

@@ -39,7 +39,7 @@ class JsonLinesSink(Sink):
         return {'folder': self._path.parent.name, 'size_bytes': size}
 
     def rewind(self, step: int) -> None:
-        """Move aside what earlier runs logged after `resumed_at`."""
+        """Move aside what earlier runs logged after `resumed_at`, which is finer than `step`."""
         mark, self.resumed_at = self.resumed_at, None
         if mark is None or self._path is None:
             return

@@ -11,7 +11,7 @@ from runner_pkg.compat.optim import accumulation
 from runner_pkg.distributed import wrappers
 from runner_pkg.errors import CheckpointError
 from runner_pkg.models.learner import Learner
-from runner_pkg.models.loss import LOSS_GROUP, loss_parameters, loss_state
+from runner_pkg.models.loss import LOSS_GROUP, load_loss_state, loss_parameters, loss_state
 from runner_pkg.state import weights
 from runner_pkg.state.layout import Checkpoint, RankState, SharedState, State, Tensors
 from runner_pkg.state.parts.base import Part, Saved
@@ -44,23 +44,12 @@ class LossWeights(Part):
 
     def restore(self, saved: Saved) -> list[str]:
         own = loss_state(self.learner)
-        lacking = self.load(saved.content.get('loss_state_dict', {}), own)
+        lacking = load_loss_state(self.learner, saved.content.get('loss_state_dict', {}), own)
         frozen = {k for k, v in own.items() if isinstance(v, nn.Parameter) and not v.requires_grad}
         lacking = [key for key in lacking if key not in frozen]
         if not lacking:
             return []
         return [f"the file lacks the loss's {lacking[0]}, which matters if training changed it"]
-
-    def load(self, state: Mapping[str, State], wanted: Mapping[str, State]) -> list[str]:
-        """Load those of `wanted` that `state` has in the same shape, and return the rest."""
-        fitting = {
-            key: state[key]
-            for key, own in wanted.items()
-            if key in state and getattr(state[key], 'shape', None) == getattr(own, 'shape', None)
-        }
-        if fitting and isinstance(self.learner.loss, nn.Module):
-            self.learner.loss.load_state_dict(fitting, strict=False)
-        return [key for key in wanted if key not in fitting]
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,7 @@ class Tempered(nn.Module):
         self.counting = counting
 
     def forward(self, scores, labels):
-        if self.counting:
+        if self.counting and self.training:
             self.seen += labels.bincount(minlength=3)
         return nn.functional.cross_entropy(scores * self.log_scale.exp() + self.seen.log(), labels)
 
