@@ -2,20 +2,39 @@
 
 from collections.abc import Mapping
 from importlib import import_module
+from types import CodeType
 from typing import Any
 
 import mmengine.registry as root
+import torch
 from mmengine.config import ConfigDict
 from mmengine.registry import DefaultScope, Registry
 
 from runner_pkg.compat.registries import child_in_scope
+from runner_pkg.errors import ConfigError
 
 SCOPE = 'runner_pkg'
 _ALL: list[Registry] = []
 
 
+class _Registry(Registry):  # type: ignore[misc]
+    """A definition that runs again, as in a notebook's cell, replaces its earlier self."""
+
+    def _register_module(self, module: Any, module_name: Any = None, force: bool = False) -> None:
+        names = [module_name] if isinstance(module_name, str) else module_name or [module.__name__]
+        earlier = [self.module_dict[name] for name in names if name in self.module_dict]
+        again = all(_origin(each) == _origin(module) for each in earlier)
+        super()._register_module(module, module_name, force or again)
+
+
+def _origin(definition: Any) -> tuple[object, object]:
+    return getattr(definition, '__module__', None), getattr(
+        definition, '__qualname__', id(definition)
+    )
+
+
 def _child(parent: Registry, *locations: str) -> Registry:
-    registry = Registry(parent.name, parent=parent, scope=SCOPE, locations=list(locations))
+    registry = _Registry(parent.name, parent=parent, scope=SCOPE, locations=list(locations))
     _ALL.append(registry)
     return registry
 
@@ -43,10 +62,10 @@ VISUALIZERS = _child(root.VISUALIZERS)
 VISBACKENDS = _child(root.VISBACKENDS)
 LOG_PROCESSORS = _child(root.LOG_PROCESSORS)
 INFERENCERS = _child(root.INFERENCERS)
-FUNCTIONS = _child(root.FUNCTIONS)
+FUNCTIONS = _child(root.FUNCTIONS, 'runner_pkg.builders.data')
 # mmengine has no registry of these two kinds.
-STEPS = Registry('step', scope=SCOPE, locations=['runner_pkg.loops'])
-SINKS = Registry('sink', scope=SCOPE, locations=['runner_pkg.logs.sinks'])
+STEPS = _Registry('step', scope=SCOPE, locations=['runner_pkg.loops'])
+SINKS = _Registry('sink', scope=SCOPE, locations=['runner_pkg.logs.sinks'])
 
 
 def _in_scope(ours: Registry, scope: str | None) -> Registry:
@@ -112,6 +131,70 @@ def qualify(value: Any) -> Any:
 
 
 def resolved(ours: Registry, cfg: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of `cfg` whose type is the class that `lookup` finds, for any registry to build."""
+    """A copy of `cfg` whose type is the class that `lookup` finds, for any registry to build.
+
+    A class that knows nothing of registries gets its nested `dict(type=...)` arguments built,
+    except those named as mmcv names a config, such as `norm_cfg`.
+    """
     found = lookup(ours, cfg['type'], cfg.get('_scope_'))
-    return {**{key: qualify(value) for key, value in cfg.items()}, 'type': found or cfg['type']}
+    takes_objects = found and not _builds_its_own_parts(found)
+    arguments = {
+        key: _built(value) if takes_objects and not key.endswith('cfg') else qualify(value)
+        for key, value in cfg.items()
+        if key != 'type'
+    }
+    return {**arguments, 'type': found or cfg['type']}
+
+
+def _registries() -> list[Registry]:
+    return list(dict.fromkeys(each for ours in _ALL for each in _family(_in_scope(ours, SCOPE))))
+
+
+def _family(registry: Registry) -> list[Registry]:
+    return [registry, *(each for child in registry.children.values() for each in _family(child))]
+
+
+def _builds_its_own_parts(target: Any) -> bool:
+    """A registered class does, and a subclass of one. So does code that calls a `build` function
+    or reads a 'type'."""
+    lineage = [each for each in getattr(target, '__mro__', [target]) if not _is_torchs(each)]
+    registered = {id(each) for registry in _registries() for each in registry.module_dict.values()}
+    for each in lineage:
+        function = vars(each).get('__init__') if isinstance(each, type) else each
+        if id(each) in registered or _reads_configs(getattr(function, '__code__', None)):
+            return True
+    return any(getattr(each, '__module__', '').startswith('mmengine.') for each in lineage)
+
+
+def _reads_configs(code: object) -> bool:
+    if not isinstance(code, CodeType):
+        return False
+    builds = any(name == 'build' or name.startswith('build_') for name in code.co_names)
+    return builds or 'type' in code.co_consts or any(map(_reads_configs, code.co_consts))
+
+
+def _is_torchs(target: Any) -> bool:
+    """mmengine registers some of torch's classes, which take objects all the same."""
+    return str(getattr(target, '__module__', '')).startswith('torch.')
+
+
+def _built(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_built, value))
+    if not isinstance(value, dict):
+        return value
+    name = value.get('type')
+    kinds = (
+        lookup(ours, name) for ours in (TRANSFORMS, MODELS, DATASETS, DATA_SAMPLERS, FUNCTIONS)
+    )
+    kind = next(filter(None, kinds), None) or getattr(torch.nn, str(name), None)
+    if callable(kind):
+        arguments = resolved(FUNCTIONS, {**value, 'type': kind})
+        return arguments.pop('type')(**arguments)
+    if isinstance(name, str) and '.' in name:
+        raise ConfigError(f"cannot import '{name}'. Install its package, or fix the name.")
+    # Settings, though one of them may be called 'type'.
+    result = ConfigDict() if type(value) is dict else value.copy()
+    for key, item in value.items():
+        result[key] = _built(item)
+    return result

@@ -12,9 +12,11 @@ from torch import nn
 
 from runner_pkg.builders.hooks import build_hook
 from runner_pkg.builders.parts import RunnerParts
+from runner_pkg.compat.hooks import keeping_averages
 from runner_pkg.config.settings import Settings
 from runner_pkg.config.text import RunConfig, copy_tree
 from runner_pkg.devices import rng
+from runner_pkg.devices.turns import Turn
 from runner_pkg.distributed.wrappers import is_sharded
 from runner_pkg.engine.checkpoints import Checkpoints
 from runner_pkg.engine.context import RunContext
@@ -74,6 +76,7 @@ class Runner(RunnerParts):
         for name, part in (('loss', self.loss), ('custom_step', self.step)):
             if isinstance(part, Stateful) and not (name == 'loss' and isinstance(part, nn.Module)):
                 self.register_state(name, part)
+        self._turn = Turn(self.device)
         context.describe(None, str(self.device))
         timeline.switch(timeline.idle)
 
@@ -118,7 +121,8 @@ class Runner(RunnerParts):
             return self._evaluate_aside(phase)
         with self._run(phase), self.stopper.catching_signals():
             loop = self._eval_loop(phase)
-            self.call_hook('before_run')
+            with keeping_averages(self.hooks):
+                self.call_hook('before_run')
             self._start.for_evaluation()
             metrics: dict[str, Any] = loop.run()
             self.call_hook('after_run')
@@ -156,6 +160,8 @@ class Runner(RunnerParts):
         """However the run ends: say where, tell the hooks, and close everything."""
         self.phase, self._running = phase, True
         self.timeline.switch(self.timeline.startup)
+        self._turn.take()
+        self.learner.note_modes()
         self.make_services_current()
         self._dispatcher.forget_table()
         self.logger.reopen()
@@ -163,7 +169,7 @@ class Runner(RunnerParts):
         try:
             yield
         except BaseException as error:
-            failure = SystemExit(error.status) if isinstance(error, Halt) else error
+            failure = error.as_exit() if isinstance(error, Halt) else error
             self._say_where(failure)
             self._checkpoints.requests.clear()  # their stage never ended
             self._dispatcher.fail(failure, self.logger)
@@ -174,7 +180,7 @@ class Runner(RunnerParts):
             raise failure from None
         else:
             if self.stopper.wanted and self.stopper.wanted.signal:  # it came after the last step
-                raise SystemExit(self.stopper.wanted.status)
+                raise self.stopper.wanted.as_exit()
         finally:
             self._running, self._training = False, None
             self.stopper.reset()
@@ -183,6 +189,7 @@ class Runner(RunnerParts):
             if 'visualizer' in vars(self):  # only if it was built
                 self.visualizer.close()
             self.logger.file.close()
+            self._turn.leave()
             self.timeline.switch(self.timeline.idle)
 
     def _say_where(self, error: BaseException) -> None:

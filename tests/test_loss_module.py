@@ -166,8 +166,10 @@ def test_a_loss_that_is_no_module_keeps_its_state(tmp_path):
 
 def test_a_nan_in_it_is_not_saved(tmp_path):
     poison = kit.At('after_train_iter', 4, lambda r: r.loss.log_scale.data.fill_(torch.nan))
+    # With a step after the save, that step's loss could be noticed first.
+    cfg = config(tmp_path, val_dataloader=None, val_evaluator=None, train_cfg=dict(max_epochs=1))
     with pytest.raises(NonFiniteError, match='loss.log_scale is NaN'):
-        kit.train(config(tmp_path, val_dataloader=None, val_evaluator=None), poison)
+        kit.train(cfg, poison)
     assert kit.checkpoints(tmp_path) == []
 
 

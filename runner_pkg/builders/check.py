@@ -1,5 +1,6 @@
 """Finding a config's mistakes before anything is built."""
 
+import inspect
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -13,10 +14,10 @@ from mmengine.runner import LogProcessor, Priority, get_priority
 from torch.utils.data import DataLoader
 
 from runner_pkg import registry
-from runner_pkg.builders import hooks, loops
+from runner_pkg.builders import hooks, loops, optim, schedulers
 from runner_pkg.config.keys import KEYS, RETIRED, SECTIONS
 from runner_pkg.config.signatures import arguments_of, check_arguments, find_class, located, mistake
-from runner_pkg.config.values import seconds, whole_number
+from runner_pkg.config.values import seconds, type_name, whole_number
 from runner_pkg.distributed.launch import LAUNCHERS
 from runner_pkg.errors import ConfigError, nearest, suggest
 from runner_pkg.hooks import SinkHook
@@ -81,6 +82,14 @@ class _Check:
         for place, cfg in _each(value, path):
             with self.at(place):
                 check_arguments(find_class(kind, cfg, fallback), cfg, supplied)
+
+    def step(self, value: Any) -> None:
+        """A class is given its context; a function, the step and a batch, under any names."""
+        for place, cfg in _each(value, 'custom_step'):
+            with self.at(place):
+                kind = find_class(registry.STEPS, cfg)
+                given = list(inspect.signature(kind).parameters)[:2]
+                check_arguments(kind, cfg, ['context'] if inspect.isclass(kind) else given)
 
     def top_level(self) -> None:
         settings = self.settings
@@ -191,32 +200,39 @@ class _Check:
             self.typed(registry.DATASETS, cfg['dataset'], f'{path}.dataset')
         for key, supplied in (
             ('sampler', ('dataset', 'seed', 'data_source')),
-            ('batch_sampler', ('sampler', 'batch_size')),
+            ('batch_sampler', ('sampler', 'batch_size', 'dataset', 'seed', 'data_source')),
         ):
             if isinstance(cfg.get(key), Mapping):
                 self.typed(registry.DATA_SAMPLERS, cfg[key], f'{path}.{key}', *supplied)
 
     def optimizer(self) -> None:
         cfg = self.settings.get('optim_wrapper')
-        if isinstance(cfg, Mapping) and ('optimizer' in cfg or 'type' in cfg):
-            wrapper = {'type': 'OptimWrapper', **cfg}
-            extras = ('constructor', 'paramwise_cfg', 'optimizer')
-            self.typed(registry.OPTIM_WRAPPERS, wrapper, 'optim_wrapper', *extras)
-            self._clipping_and_groups(cfg)
-            optimizer = cfg.get('optimizer')
-            self.typed(registry.OPTIMIZERS, optimizer, 'optim_wrapper.optimizer', 'params')
-            rate = optimizer.get('lr') if isinstance(optimizer, Mapping) else None
-            if rate is not None and not isinstance(rate, Real | torch.Tensor):
-                raise mistake(self.source, 'optim_wrapper.optimizer.lr', f'{rate!r} is no number.')
+        if isinstance(cfg, Mapping) and optim.has_several_optimizers(cfg):
+            for name, each in cfg.items():
+                self._wrapper(each, f'optim_wrapper.{name}')
+        else:
+            self._wrapper(cfg, 'optim_wrapper')
         found = self.settings.get('param_scheduler')
-        named = isinstance(found, Mapping) and 'type' not in found
+        named = schedulers.by_optimizer(found)
         groups = {f'.{k}': v for k, v in found.items()} if named and found else {'': found}
         for suffix, group in groups.items():
             for path, each in _each(group, f'param_scheduler{suffix}'):
                 self._scheduler(path, each)
 
-    def _clipping_and_groups(self, cfg: Mapping[str, Any]) -> None:
-        for path, clip in _each(cfg.get('clip_grad'), 'optim_wrapper.clip_grad'):
+    def _wrapper(self, cfg: object, path: str) -> None:
+        if not (isinstance(cfg, Mapping) and ('optimizer' in cfg or 'type' in cfg)):
+            return
+        extras = ('constructor', 'paramwise_cfg', 'optimizer')
+        self.typed(registry.OPTIM_WRAPPERS, {'type': 'OptimWrapper', **cfg}, path, *extras)
+        self._clipping_and_groups(cfg, path)
+        optimizer = cfg.get('optimizer')
+        self.typed(registry.OPTIMIZERS, optimizer, f'{path}.optimizer', 'params', 'model_or_params')
+        rate = optimizer.get('lr') if isinstance(optimizer, Mapping) else None
+        if rate is not None and not isinstance(rate, Real | torch.Tensor):
+            raise mistake(self.source, f'{path}.optimizer.lr', f'{rate!r} is no number.')
+
+    def _clipping_and_groups(self, cfg: Mapping[str, Any], home: str) -> None:
+        for path, clip in _each(cfg.get('clip_grad'), f'{home}.clip_grad'):
             function = getattr(torch.nn.utils, f'clip_grad_{clip.get("type", "norm")}_', None)
             with self.at(path):
                 if function is None:
@@ -226,37 +242,38 @@ class _Check:
         for key in groups if isinstance(groups, Mapping) else ():
             if key not in _PARAMWISE:
                 self.warn(
-                    'optim_wrapper.paramwise_cfg',
+                    f'{home}.paramwise_cfg',
                     f"nothing reads '{key}'.{suggest(key, _PARAMWISE)}",
                 )
 
     def _scheduler(self, path: str, cfg: Mapping[str, Any]) -> None:
         with self.at(path):
-            scheduler = find_class(registry.PARAM_SCHEDULERS, cfg)
-            # The LR and momentum classes hand their arguments on to one with a full signature.
-            spelled_out = next(
-                (
-                    c
-                    for c in getattr(scheduler, '__mro__', ())
-                    if c.__name__.endswith('ParamScheduler')
-                ),
-                scheduler,
-            )
-            target = spelled_out if scheduler.__module__.startswith('mmengine.') else scheduler
-            supplied = ['optimizer', 'param_name', 'convert_to_iter_based', 'epoch_length']
-            check_arguments(target, cfg, [*supplied, 'use_betas'])
-            if isinstance(cfg.get('milestones'), int):
-                raise ConfigError(f'milestones must be a list, such as [{cfg["milestones"]}].')
-        if (
-            not self._by_epoch()
-            and cfg.get('by_epoch', True)
-            and not cfg.get('convert_to_iter_based')
-        ):
+            torchs = schedulers.is_torchs(cfg)
+            if not torchs:
+                self._mmengines_scheduler(cfg)
+            elif 'type' in cfg:
+                supplied = ['optimizer', 'num_training_steps', *schedulers.OUR_KEYS]
+                check_arguments(find_class(registry.PARAM_SCHEDULERS, cfg), cfg, supplied)
+        by_epoch = cfg.get('by_epoch', not torchs) and not cfg.get('convert_to_iter_based')
+        if by_epoch and not self._by_epoch() and 'Plateau' not in type_name(cfg):
             self.warn(
                 path,
                 'it steps once an epoch, but the run counts iterations, so it never moves. '
                 'Set by_epoch=False.',
             )
+
+    def _mmengines_scheduler(self, cfg: Mapping[str, Any]) -> None:
+        scheduler = find_class(registry.PARAM_SCHEDULERS, cfg)
+        # The LR and momentum classes hand their arguments on to one with a full signature.
+        spelled_out = next(
+            (c for c in getattr(scheduler, '__mro__', ()) if c.__name__.endswith('ParamScheduler')),
+            scheduler,
+        )
+        target = spelled_out if scheduler.__module__.startswith('mmengine.') else scheduler
+        supplied = ['optimizer', 'param_name', 'convert_to_iter_based', 'epoch_length']
+        check_arguments(target, cfg, [*supplied, 'use_betas'])
+        if isinstance(cfg.get('milestones'), int):
+            raise ConfigError(f'milestones must be a list, such as [{cfg["milestones"]}].')
 
     def parts(self) -> None:
         get = self.settings.get
@@ -264,7 +281,7 @@ class _Check:
             supplied = ['data_preprocessor'] if get('data_preprocessor') else []
             self.typed(registry.MODELS, get('model'), 'model', *supplied, fallback=torch.nn)
         self.typed(registry.MODELS, get('loss'), 'loss', fallback=torch.nn)
-        self.typed(registry.STEPS, get('custom_step'), 'custom_step', 'context')
+        self.step(get('custom_step'))
         for path, cfg in _each(get('log_processor'), 'log_processor'):
             self.typed(registry.LOG_PROCESSORS, {'type': LogProcessor, **cfg}, path)
         for path, cfg in _each(get('visualizer'), 'visualizer'):

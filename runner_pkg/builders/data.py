@@ -1,7 +1,7 @@
 """Loaders and evaluators."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -78,6 +78,14 @@ def build_dataloader(dataloader: Any, seed: int | None = None, diff_rank_seed: b
     return build_loader(dataloader, seed, same_seed=not diff_rank_seed)
 
 
+def list_collate(samples: list[Sequence[Any]]) -> list[list[Any]]:
+    """A list for each field and nothing stacked, as torchvision's detectors take them."""
+    return [list(field) for field in zip(*samples, strict=True)]
+
+
+FUNCTIONS.register_module(module=list_collate)
+
+
 def collate(samples: list[Any]) -> Any:
     """Stack what can be stacked. Anything else is left in lists, for a data preprocessor."""
     first = samples[0]
@@ -122,8 +130,12 @@ def _add_samplers(options: dict[str, Any], dataset: Any, seed: int | None, train
         names = ('dataset', 'seed') if taken is None else offered.keys() & taken.keys()
         sampler = DATA_SAMPLERS.build(cfg, default_args={name: offered[name] for name in names})
     if isinstance(batch_sampler, Mapping):
-        defaults = {'sampler': sampler, 'batch_size': options.pop('batch_size', 1)}
+        offered = {'sampler': sampler, 'batch_size': options.pop('batch_size', 1)}
         cfg = resolved(DATA_SAMPLERS, batch_sampler)
+        taken = arguments_of(cfg['type'])[0]
+        if taken is not None:
+            offered.update(dataset=dataset, data_source=dataset, seed=seed)
+        defaults = {key: value for key, value in offered.items() if taken is None or key in taken}
         batch_sampler = DATA_SAMPLERS.build(cfg, default_args=defaults)
     options.update(
         {'sampler': sampler} if batch_sampler is None else {'batch_sampler': batch_sampler}
@@ -133,7 +145,10 @@ def _add_samplers(options: dict[str, Any], dataset: Any, seed: int | None, train
 def _function(cfg: Any) -> Any:
     if not isinstance(cfg, Mapping):
         return cfg
-    return partial(find_class(FUNCTIONS, cfg), **arguments_in(cfg))
+    kind, arguments = find_class(FUNCTIONS, cfg), arguments_in(resolved(FUNCTIONS, cfg))
+    # A class that has `__call__`, such as a collator, makes the function.
+    makes_one = isinstance(kind, type) and any('__call__' in vars(each) for each in kind.__mro__)
+    return kind(**arguments) if makes_one else partial(kind, **arguments)
 
 
 def _loader_class(dataset: Any, options: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """The loops that `train_cfg`, `val_cfg` and `test_cfg` mean, and the step that they take."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import mmengine.runner as stock
@@ -8,10 +9,12 @@ import mmengine.runner as stock
 from runner_pkg.builders import data
 from runner_pkg.config.settings import Settings
 from runner_pkg.config.signatures import arguments_in, find_class
+from runner_pkg.data.sharding import sharded
 from runner_pkg.errors import ConfigError, suggest
 from runner_pkg.loops import ModelStep, PlainStep, Step, StepContext, TrainLoop
 from runner_pkg.loops.evaluation import EvalLoop
 from runner_pkg.loops.host import LoopHost
+from runner_pkg.loops.plain_step import FunctionStep
 from runner_pkg.models.learner import Learner
 from runner_pkg.registry import LOOPS, STEPS
 from runner_pkg.timeline.recorder import Timeline
@@ -72,6 +75,7 @@ def build_loop(
             plain=not learner.has_own_step,
             same_seed=not (settings.get('randomness') or {}).get('diff_rank_seed'),
         )
+        parts['dataloader'] = sharded(parts['dataloader'], runner.seed, training=phase == 'train')
     if phase != 'train':
         with settings.at(f'{phase}_evaluator'):
             parts['evaluator'] = data.build_evaluator(settings.get(f'{phase}_evaluator'))
@@ -104,6 +108,10 @@ def build_step(settings: Settings, learner: Learner, timeline: Timeline) -> Step
         return ModelStep(context) if learner.has_own_step else PlainStep(context)
     with settings.at('custom_step'):
         kind = find_class(STEPS, settings['custom_step'])
-        if not (isinstance(kind, type) and issubclass(kind, Step)):
-            raise ConfigError('its type must be a subclass of runner_pkg.loops.PlainStep or Step.')
+        if not isinstance(kind, type):
+            return FunctionStep(context, partial(kind, **arguments_in(settings['custom_step'])))
+        if not issubclass(kind, Step):
+            raise ConfigError(
+                'its type must be a subclass of runner_pkg.loops.Step, or a function.'
+            )
         return kind(context, **arguments_in(settings['custom_step']))

@@ -9,8 +9,9 @@ import torch
 from mmengine.model import is_model_wrapper, revert_sync_batchnorm
 from torch import nn
 
+from runner_pkg.builders.optim import has_several_optimizers
 from runner_pkg.config.settings import Settings
-from runner_pkg.config.signatures import find_class, located
+from runner_pkg.config.signatures import find_class, located, mistake
 from runner_pkg.distributed import wrappers
 from runner_pkg.errors import ConfigError, suggest
 from runner_pkg.models.learner import Learner
@@ -22,7 +23,7 @@ def build_module(cfg: Any) -> Any:
     """From our registries, or by its name in torch.nn. An object stands for itself."""
     if not isinstance(cfg, Mapping):
         return cfg
-    return MODELS.build({**resolved(MODELS, cfg), 'type': find_class(MODELS, cfg, nn)})
+    return MODELS.build(resolved(MODELS, {**cfg, 'type': find_class(MODELS, cfg, nn)}))
 
 
 def build_model(settings: Mapping[str, Any], device: torch.device, *, alone: bool) -> Any:
@@ -86,14 +87,23 @@ def build_learner(settings: Settings, device: torch.device, *, distributed: bool
         if loss is not None and learner.has_own_step and not settings.get('custom_step'):
             raise ConfigError(f'{type(learner.module).__name__}.train_step makes its own loss.')
     if settings.get('freeze'):
+        learner.frozen_by_config = {p for p in learner.module.parameters() if p.requires_grad}
         with settings.at('freeze'):
             freeze(learner.module, settings['freeze'])
+        learner.frozen_by_config -= {p for p in learner.module.parameters() if p.requires_grad}
     return learner
 
 
 def distribute(learner: Learner, settings: Settings) -> None:
     """Put DDP or FSDP around the model, unless the user has."""
-    if learner.model is learner.module:
+    if has_several_optimizers(settings.get('optim_wrapper')) and not learner.has_own_step:
+        # Its step calls the model's parts one by one, past DDP, so updates average the gradients.
+        if settings.get('fsdp'):
+            raise mistake(
+                settings.source, 'fsdp', 'it cannot shard a model with several optimizers.'
+            )
+        wrappers.broadcast_state(learner.module)
+    elif learner.model is learner.module:
         if settings.get('fsdp'):
             initialise(learner.model)  # it cannot work on shards
         with located(settings.source, ''):

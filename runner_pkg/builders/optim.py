@@ -1,5 +1,6 @@
 """The optimizer wrapper and the schedulers."""
 
+import inspect
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -15,15 +16,14 @@ from mmengine.optim import (
 from torch import nn
 from torch.optim import Optimizer
 
-from runner_pkg.compat.optim import Scheduler, clip_without_sync, wrappers_of
+from runner_pkg.compat.optim import clip_without_sync, wrappers_of
+from runner_pkg.config.signatures import arguments_in
 from runner_pkg.config.text import copy_tree
-from runner_pkg.data.batches import length_of
-from runner_pkg.distributed.wrappers import is_sharded
+from runner_pkg.distributed.wrappers import is_sharded, unwrap
 from runner_pkg.errors import ConfigError, a_few, suggest
-from runner_pkg.loops.train import TrainLoop
 from runner_pkg.models.learner import Learner
 from runner_pkg.models.loss import LOSS_GROUP, loss_parameters, loss_parameters_in
-from runner_pkg.registry import OPTIM_WRAPPERS, OPTIMIZERS, PARAM_SCHEDULERS, resolved
+from runner_pkg.registry import OPTIM_WRAPPERS, OPTIMIZERS, resolved
 
 
 def build_wrapper(cfg: Any, learner: Learner, hub: MessageHub) -> OptimWrapper:
@@ -76,6 +76,26 @@ def say_what_the_loss_learns(learner: Learner, logger: logging.Logger) -> None:
         )
 
 
+def has_several_optimizers(cfg: object) -> bool:
+    """Whether it has one under each of its names."""
+    if not isinstance(cfg, Mapping) or {'optimizer', 'constructor', 'type'} & cfg.keys():
+        return isinstance(cfg, OptimWrapperDict)
+    return bool(cfg) and all(
+        isinstance(each, OptimWrapper | Optimizer)
+        or (isinstance(each, Mapping) and 'optimizer' in each)
+        for each in cfg.values()
+    )
+
+
+def _wrapper_of_part(name: str, cfg: Any, model: nn.Module) -> OptimWrapper:
+    """A config's optimizer trains the part of the model that has its name."""
+    parts = dict(unwrap(model).named_modules())
+    if isinstance(cfg, Mapping) and isinstance(cfg['optimizer'], Mapping) and name not in parts:
+        hint = suggest(name, dict(unwrap(model).named_children()))
+        raise ConfigError(f"the model has no part '{name}' for that optimizer to train.{hint}")
+    return _wrapper(cfg, parts.get(name, model))
+
+
 def _wrapper(cfg: Any, model: nn.Module) -> OptimWrapper:
     if isinstance(cfg, BaseOptimWrapper):
         return cfg
@@ -83,8 +103,9 @@ def _wrapper(cfg: Any, model: nn.Module) -> OptimWrapper:
         return OptimWrapper(cfg)
     if not isinstance(cfg, Mapping):
         raise ConfigError(f'must be a dict, an optimizer or an OptimWrapper, not {cfg!r:.40}.')
-    if cfg and all(isinstance(each, OptimWrapper) for each in cfg.values()):
-        return OptimWrapperDict(**cfg)
+    if has_several_optimizers(cfg):
+        parts = {name: _wrapper_of_part(name, each, model) for name, each in cfg.items()}
+        return OptimWrapperDict(**parts)
     optimizer = cfg.get('optimizer')
     if optimizer is None:
         if 'constructor' not in cfg:
@@ -92,10 +113,20 @@ def _wrapper(cfg: Any, model: nn.Module) -> OptimWrapper:
                 "'optimizer' is missing: write dict(optimizer=dict(type='SGD', lr=0.1))."
             )
         return build_optim_wrapper(model, cfg)
-    cfg = resolved(OPTIM_WRAPPERS, {'type': 'OptimWrapper', **cfg})
+    # Without the optimizer, which a wrapper of the user's own would otherwise get built too soon.
+    cfg = resolved(OPTIM_WRAPPERS, {'type': 'OptimWrapper', **cfg, 'optimizer': None})
     if isinstance(optimizer, Optimizer):
-        return OPTIM_WRAPPERS.build(cfg)
-    return build_optim_wrapper(model, {**cfg, 'optimizer': resolved(OPTIMIZERS, optimizer)})
+        return OPTIM_WRAPPERS.build({**cfg, 'optimizer': optimizer})
+    optimizer = resolved(OPTIMIZERS, optimizer)
+    takes_the_model = 'model_or_params' in inspect.signature(optimizer['type']).parameters
+    if takes_the_model and not (cfg.get('paramwise_cfg') or cfg.get('constructor')):
+        # timm's factory, which needs the model to keep decay off its biases and norms.
+        built = optimizer['type'](unwrap(model), **arguments_in(optimizer))
+        kept = {
+            key: value for key, value in cfg.items() if key not in ('paramwise_cfg', 'constructor')
+        }
+        return OPTIM_WRAPPERS.build({**kept, 'optimizer': built})
+    return build_optim_wrapper(model, {**cfg, 'optimizer': optimizer})
 
 
 def scale_lr(optim_wrapper: OptimWrapper, ratio: float) -> None:
@@ -106,33 +137,3 @@ def scale_lr(optim_wrapper: OptimWrapper, ratio: float) -> None:
                     'it cannot scale the rate under a scheduler that is already built.'
                 )
             group['lr'] *= ratio
-
-
-def build_schedulers(
-    cfg: Any, wrapper: OptimWrapper, loop: TrainLoop
-) -> list[Scheduler] | dict[str, list[Scheduler]]:
-    """A list, or for several optimizers a list under each one's name."""
-
-    def build(group: Any, wrapper: OptimWrapper) -> list[Scheduler]:
-        schedulers = []
-        for each in group if isinstance(group, list | tuple) else [group]:
-            if isinstance(each, Mapping):
-                end = loop.max_epochs if each.get('by_epoch', True) else loop.max_iters
-                each = PARAM_SCHEDULERS.build(
-                    resolved(PARAM_SCHEDULERS, {'end': end, **each}),
-                    default_args={'optimizer': wrapper, 'epoch_length': length_of(loop.dataloader)},
-                )
-            elif not hasattr(each, 'by_epoch'):
-                raise ConfigError(f"{type(each).__name__} is not one of mmengine's schedulers.")
-            schedulers.append(each)
-        return schedulers
-
-    if not isinstance(wrapper, OptimWrapperDict):
-        return build(cfg, wrapper)
-    named = isinstance(cfg, Mapping) and 'type' not in cfg
-    for name in cfg if named else ():
-        if name not in wrapper:
-            raise ConfigError(f"there is no optimizer '{name}'.{suggest(name, wrapper.keys())}")
-    return {
-        name: build(cfg.get(name, []) if named else cfg, each) for name, each in wrapper.items()
-    }

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from mmengine.hooks import Hook
@@ -14,10 +14,13 @@ from torch import nn
 
 from runner_pkg.builders import data, hooks, loops, model, optim, services
 from runner_pkg.builders.check import check_config, scope_of
+from runner_pkg.builders.idle_groups import check_custom_keys
+from runner_pkg.builders.schedulers import build_schedulers
 from runner_pkg.compat.optim import Scheduler
 from runner_pkg.compat.registries import make_current
 from runner_pkg.config.load import import_custom_modules
 from runner_pkg.config.settings import Settings
+from runner_pkg.config.signatures import mistake
 from runner_pkg.config.text import RunConfig, copy_tree
 from runner_pkg.data.seeking import batch_size_of
 from runner_pkg.distributed import comm, launch
@@ -27,6 +30,7 @@ from runner_pkg.logs.logger import RunLogger
 from runner_pkg.loops.built import Loops
 from runner_pkg.loops.evaluation import EvalLoop
 from runner_pkg.loops.train import TrainLoop
+from runner_pkg.registry import SCOPE
 from runner_pkg.state.policy import catalog_of, policies_of, writes_checkpoints
 from runner_pkg.timeline.recorder import Timeline
 
@@ -53,8 +57,10 @@ class RunnerParts(ABC):
         self.stopper = Stopper(timeline)
 
         self._set_up_logs()
-        for warning in (*warnings, *notes):
+        for warning in (*warnings, *settings.usage.remarks, *notes):
             self.logger.warning(warning)
+        for warning in settings.usage.idle_settings(settings):
+            self._warn_of_idle('', warning)
         with self.logger.file_only():
             self._set_up_model_and_hooks()
 
@@ -115,6 +121,11 @@ class RunnerParts(ABC):
         self.hooks: list[Hook] = list(
             hooks.build_hooks({**configs, **savers}, settings.source).values()
         )
+
+    def _warn_of_idle(self, path: str, message: str) -> None:
+        """Not under another package's scope, whose configs inherit many such settings."""
+        if scope_of(self.settings) == SCOPE:
+            self.logger.warning(str(mistake(self.settings.source, path, message)))
 
     def make_services_current(self) -> None:
         """Models and hooks find these through `get_current_instance()`."""
@@ -189,6 +200,8 @@ class RunnerParts(ABC):
                 optim.scale_lr(wrapper, size / scaling['base_batch_size'])
             self.logger.info(f'Scaling the learning rate by {size}/{scaling["base_batch_size"]}.')
         self.learner.optim_wrapper = wrapper
+        for warning in check_custom_keys(settings['optim_wrapper'], self.learner):
+            self._warn_of_idle('optim_wrapper.paramwise_cfg', warning)
         optim.say_what_the_loss_learns(self.learner, self.logger)
 
     @property
@@ -196,8 +209,9 @@ class RunnerParts(ABC):
         if 'param_schedulers' not in self._built:
             cfg, schedulers = self.settings.get('param_scheduler'), None
             if cfg is not None and self.optim_wrapper is not None:
+                warn = partial(self._warn_of_idle, 'param_scheduler')
                 with self.settings.at('param_scheduler'):
-                    schedulers = optim.build_schedulers(cfg, self.optim_wrapper, self.train_loop)
+                    schedulers = build_schedulers(cfg, self.optim_wrapper, self.train_loop, warn)
             self.param_schedulers = schedulers
         return self.learner.param_schedulers
 

@@ -59,3 +59,32 @@ def guarding_ema(hooks: Iterable[Hook]) -> Iterator[None]:
 def has_resolved_out_dir(hook: Hook) -> bool:
     """In `before_train`, mmengine's CheckpointHook replaces `out_dir` by the folder in it."""
     return hasattr(hook, 'file_backend')
+
+
+def _averaging(hooks: Iterable[Hook]) -> list[EMAHook]:
+    return [hook for hook in hooks if isinstance(hook, EMAHook) and hasattr(hook, 'ema_model')]
+
+
+@contextmanager
+def averaged_weights(hooks: Iterable[Hook]) -> Iterator[None]:
+    """The model has the weights that EMAHook validates, for a while."""
+    with ExitStack() as stack:
+        for hook in _averaging(hooks):
+            hook._swap_ema_parameters()
+            stack.callback(hook._swap_ema_parameters)
+        yield
+
+
+@contextmanager
+def keeping_averages(hooks: Iterable[Hook]) -> Iterator[None]:
+    """Around `before_run`, in which EMAHook would drop its average for a copy of the model."""
+    averages = [(hook, hook.ema_model) for hook in _averaging(hooks)]
+    yield
+    for hook, average in averages:
+        hook.ema_model = average
+
+
+def restart_averages(hooks: Iterable[Hook]) -> None:
+    """After the model has been given other weights."""
+    for hook in _averaging(hooks):
+        hook.ema_model.module.load_state_dict(hook.src_model.state_dict())

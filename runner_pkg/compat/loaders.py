@@ -1,11 +1,12 @@
 """The insides of torch's DataLoader and of its iterator over workers."""
 
+import copy
 import threading
 from collections.abc import Iterable
 from typing import Any
 
 from mmengine.runner.runner import _SlicedDataset
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 from torch.utils.data._utils import signal_handling
 
 
@@ -43,3 +44,13 @@ def stop_workers(loader: Any, iterator: Any, *, at_once: bool) -> None:
             worker.join()
     if getattr(loader, '_iterator', None) is iterator:
         loader._iterator = None
+
+
+def with_sampler(loader: DataLoader[Any], sampler: Any) -> DataLoader[Any]:
+    """A copy with another sampler. A DataLoader refuses that once it is made."""
+    other = copy.copy(loader)
+    vars(other).update(sampler=sampler, _iterator=None)
+    batches = loader.batch_sampler
+    if isinstance(batches, BatchSampler):
+        vars(other)['batch_sampler'] = BatchSampler(sampler, batches.batch_size, batches.drop_last)
+    return other

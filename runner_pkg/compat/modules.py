@@ -6,10 +6,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ['TorchDispatchMode', 'pytree']
+
+# What mmengine's `norm_decay_mult` applies to.
+NORM_LAYERS = (_NormBase, nn.GroupNorm, nn.LayerNorm)
 
 
 def uncompiled(model: nn.Module) -> nn.Module:

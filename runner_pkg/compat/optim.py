@@ -35,6 +35,11 @@ def accumulation(wrapper: OptimWrapper) -> int:
     return int(getattr(wrapper, '_accumulative_counts', 1))
 
 
+def pending_steps(wrapper: OptimWrapper) -> int:
+    """The steps whose gradients wait for the next update."""
+    return int(wrapper._inner_count) % accumulation(wrapper)
+
+
 def count_from(wrapper: OptimWrapper, step: int, max_steps: int) -> None:
     """`initialize_count_status`, less its warning that a resume loses pending gradients."""
     wrapper._inner_count, wrapper._max_counts = step, max_steps

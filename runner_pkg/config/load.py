@@ -19,29 +19,15 @@ import yaml
 from mmengine.config import Config
 
 from runner_pkg.compat.configs import config_reading
+from runner_pkg.config import data_files
 from runner_pkg.config.overrides import Overrides
 from runner_pkg.config.text import RunConfig, copy_tree
+from runner_pkg.config.usage import Usage
 from runner_pkg.errors import ConfigError, nearest
 from runner_pkg.logs.redact import redact_text
 
 SUFFIXES = ('.py', '.json', '.yaml', '.yml')
 MAX_BYTES = 16 << 20
-
-
-class _Yaml(yaml.SafeLoader):
-    """Reads `1e-3` as a number, which YAML 1.1 does not, and the tuples that mmengine writes."""
-
-
-_Yaml.add_implicit_resolver(
-    'tag:yaml.org,2002:float', re.compile(r'^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$'), '-+.0123456789'
-)
-
-
-def _tuple(loader: _Yaml, node: Any) -> tuple[Any, ...]:
-    return tuple(loader.construct_sequence(node))
-
-
-_Yaml.add_constructor('tag:yaml.org,2002:python/tuple', _tuple)
 
 
 def _decode(path: str) -> str:
@@ -65,29 +51,39 @@ class _Files:
 
     def __init__(self, overrides: Overrides) -> None:
         self._overrides = overrides
-        self.current = ''
-        self._copies: set[str] = set()
+        self.current = self._text = ''
+        self.usage = Usage()
+        self._copies: dict[str, tuple[str, str]] = {}  # each one's original path and text
 
     def open(self, path: str, mode: str = 'r', **kwargs: Any) -> Any:
         if mode != 'r' or path in self._copies:
-            self._copies.add(path)
+            self._copies.setdefault(path, (self.current, self._text))
             return builtins.open(path, mode, **kwargs)
         self.current = path
         text = _decode(path)
         if path.endswith('.py'):
             text = self._overrides.into_python(text, ast.parse(text, path))
-        elif '{{' not in text:
-            self._parse(text, path)
+            self.usage.add_python(path, text)
+        self._text = text
+        if not path.endswith('.py') and '{{' not in text:
+            self._parse(text)
         return io.StringIO(text)
 
     def load(self, path: str) -> Any:
-        return self._parse(Path(path).read_text('utf-8'), path)
+        self.current, self._text = self._copies.get(path, (self.current, self._text))
+        return self._parse(Path(path).read_text('utf-8'))
 
-    def _parse(self, text: str, path: str) -> Any:
-        content = json.loads(text) if path.endswith('.json') else yaml.load(text, _Yaml)
+    def _parse(self, text: str) -> Any:
+        content = data_files.parse(text, self.current, self._note_repeat)
         if not isinstance(content, dict):
             raise ConfigError(f'{self.current}: the top level must map keys to values.')
+        self.usage.add_data(self.current, self._text, content)
         return content
+
+    def _note_repeat(self, key: str) -> None:
+        remark = f"{self.current}: '{key}' is given twice, and only the last counts. Remove one."
+        if remark not in self.usage.remarks:
+            self.usage.remarks.append(remark)
 
 
 def _locate(path: Path) -> Path:
@@ -108,11 +104,8 @@ def _explain(error: Exception, path: str, current: str) -> ConfigError:
     if isinstance(error, SyntaxError):
         line = f', line {error.lineno}' if error.lineno else ''
         return ConfigError(f'{error.filename or current}{line}: syntax error: {error.msg}.')
-    if isinstance(error, json.JSONDecodeError):
-        return ConfigError(f'{current}, line {error.lineno}: syntax error: {error.msg}.')
-    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        number = error.problem_mark.line + 1
-        return ConfigError(f'{current}, line {number}: syntax error: {error.problem}.')
+    if isinstance(error, json.JSONDecodeError | yaml.MarkedYAMLError):
+        return ConfigError(f'{current}, {data_files.explain(error)}')
     if isinstance(error, RecursionError):
         return ConfigError(f'{path}: it is nested too deeply, or its _base_ files form a loop.')
     frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name == '<module>']
@@ -146,7 +139,7 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
         raise _explain(error, name, reader.current) from None
     changes.apply(settings)
     import_custom_modules(settings, name)
-    return RunConfig(settings, cfg_text=loaded.text, filename=name)
+    return RunConfig(settings, cfg_text=loaded.text, filename=name).with_usage(reader.usage)
 
 
 def import_custom_modules(settings: Mapping[str, Any], source: str) -> None:

@@ -9,16 +9,9 @@ from typing import Any
 from runner_pkg.compat.configs import parse_option
 from runner_pkg.config.keys import KEYS
 from runner_pkg.config.text import to_python
+from runner_pkg.config.usage import HOMES
 from runner_pkg.errors import ConfigError, nearest, suggest
 from runner_pkg.logs.redact import redact_command
-
-_HOMES = {
-    'max_epochs': 'train_cfg.max_epochs',
-    'max_iters': 'train_cfg.max_iters',
-    'val_interval': 'train_cfg.val_interval',
-    'seed': 'randomness.seed',
-    'num_workers': 'train_dataloader.num_workers',
-}
 
 
 def walk(value: Any, path: str = '') -> Iterator[tuple[str, Any]]:
@@ -113,7 +106,7 @@ def _check_read(settings: dict[str, Any], parts: list[str]) -> None:
     homes = [path for path, _ in walk(known) if path.endswith('.' + '.'.join(parts))]
     homes.sort(key=lambda path: not path.startswith('train'))
     match = nearest(parts[0], KEYS, cutoff=0.75)
-    home = homes[0] if homes else _HOMES.get(parts[0]) or (match and '.'.join([match, *parts[1:]]))
+    home = homes[0] if homes else HOMES.get(parts[0]) or (match and '.'.join([match, *parts[1:]]))
     hint = f" Did you mean '{home}'?" if home else ''
     if not home and parts[1:] and parts[0] in settings:
         hint = f" '{parts[0]}' is a helper variable: override it whole, or where it is used."

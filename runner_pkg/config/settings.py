@@ -6,7 +6,7 @@ from typing import Any
 
 from runner_pkg.config.keys import KEYS
 from runner_pkg.config.signatures import located, mistake
-from runner_pkg.config.text import copy_tree
+from runner_pkg.config.text import copy_tree, usage_of
 from runner_pkg.errors import ConfigError, nearest, suggest
 
 
@@ -16,6 +16,7 @@ class Settings(dict[str, Any]):
     def __init__(self, cfg: Mapping[str, Any] | None, arguments: Mapping[str, Any]) -> None:
         super().__init__(copy_tree({} if cfg is None else cfg))
         self.source = str(getattr(cfg, 'filename', None) or '')
+        self.usage = usage_of(cfg)
         for key, value in arguments.items():
             if key not in KEYS:
                 raise mistake('', '', f"Runner has no argument '{key}'.{suggest(key, KEYS)}")

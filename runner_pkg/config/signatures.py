@@ -77,7 +77,8 @@ def find_class(kind: Registry, cfg: Any, fallback: Any = None) -> Any:
         raise ConfigError(f"cannot import '{name}': {type(cause).__name__}: {cause}") from None
     found = found or getattr(fallback, str(name), None)
     if found is None:
-        names = registry.known_names(kind, scope) | set(getattr(fallback, '__all__', ()))
+        names = registry.known_names(kind, scope)
+        names |= {each for each in dir(fallback) if each[0].isupper()}
         hint = suggest(name, names) or ' If it is yours, list its module in custom_imports.'
         raise ConfigError(f"there is no {kind.name} '{name}'.{hint}")
     return found

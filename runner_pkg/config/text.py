@@ -1,5 +1,7 @@
 """A config as Python text that loads back equal."""
 
+import functools
+import inspect
 import keyword
 import math
 import os
@@ -10,6 +12,7 @@ from typing import Any
 from mmengine.config import Config
 
 from runner_pkg.compat.configs import content_of
+from runner_pkg.config.usage import Usage
 from runner_pkg.logs.redact import redact
 
 _WIDTH = 99
@@ -70,6 +73,12 @@ class _Writer:
             return f'{self._module("pathlib")}.Path({os.fspath(value)!r})'
         if type(value).__name__ == 'dtype' and str(value).startswith('torch.'):
             return f'{self._module("torch")}{str(value).removeprefix("torch")}'
+        if isinstance(value, functools.partial):
+            given = [self.value(each, 0) for each in (value.func, *value.args)]
+            given += [f'{key}={self.value(each, 0)}' for key, each in value.keywords.items()]
+            return f'{self._module("functools")}.partial({", ".join(given)})'
+        if inspect.ismethod(value) and dotted_name(value.__self__):  # perhaps an inherited one
+            return f'{self._leaf(value.__self__)}.{value.__name__}'
         if dotted_name(value):
             return f'{self._module(value.__module__)}.{value.__qualname__}'
         return repr(f'<{getattr(value, "__name__", type(value).__name__)} object>')
@@ -111,6 +120,11 @@ def to_python(settings: Mapping[str, Any]) -> str:
 class RunConfig(Config):  # type: ignore[misc]
     """mmengine's Config. Its own `pretty_text` is slow, and fails on infinity and on objects."""
 
+    def with_usage(self, usage: Usage) -> 'RunConfig':
+        """Keep what was seen while its files were read. A plain attribute would become a key."""
+        object.__setattr__(self, '_usage', usage)
+        return self
+
     @property
     def pretty_text(self) -> str:
         return to_python(copy_tree(self))
@@ -118,3 +132,9 @@ class RunConfig(Config):  # type: ignore[misc]
     @property
     def redacted_text(self) -> str:
         return to_python(redact(copy_tree(self)))
+
+
+def usage_of(cfg: object) -> Usage:
+    """Nothing is known of a config that `load_config` has not read."""
+    usage: Usage = getattr(cfg, '__dict__', {}).get('_usage') or Usage()
+    return usage

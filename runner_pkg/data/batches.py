@@ -1,5 +1,6 @@
 """What can be said of a batch without knowing its shape."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,13 +47,39 @@ def count_samples(batch: Any) -> int | None:
     shape = getattr(batch, 'shape', None)
     if shape is not None:
         return int(shape[0]) if len(shape) else None
-    if isinstance(batch, Mapping):
-        batch = tuple(batch.values())
-    if not isinstance(batch, list | tuple):
+    fields = list(batch.values()) if isinstance(batch, Mapping) else batch
+    if not isinstance(fields, list | tuple):
         return None
-    for field in batch:
-        # A list inside a batch is a field that was left unstacked, with an item for each sample.
-        count = len(field) if isinstance(field, list) else count_samples(field)
-        if count:
+    # A stacked field says it best. A list is either a field that was left unstacked, with an item
+    # for each sample, or a nested batch.
+    for field in fields:
+        if not isinstance(field, list | tuple) and (count := count_samples(field)):
             return count
+    for field in fields:
+        if isinstance(field, list | tuple) and field:
+            return len(field)
     return None
+
+
+def digest_of(data: Any) -> str:
+    """Equal for equal tensors, arrays and plain values, however they are nested."""
+    if isinstance(data, Mapping):
+        data = list(data.values())
+    if isinstance(data, list | tuple):
+        content = ','.join(map(digest_of, data)).encode()
+    elif isinstance(data, torch.Tensor):
+        content = (
+            data.detach()
+            .to_dense()
+            .cpu()
+            .flatten()
+            .contiguous()
+            .view(torch.uint8)
+            .numpy()
+            .tobytes()
+        )
+    elif hasattr(data, 'tobytes'):  # an array or an image
+        content = data.tobytes()
+    else:  # any other object's text has its address, which differs between ranks
+        content = repr(data).encode(errors='replace')
+    return hashlib.blake2b(content, digest_size=8).hexdigest()

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from mmengine.dataset import DefaultSampler, InfiniteSampler
-from torch.utils.data import BatchSampler
+from torch.utils.data import BatchSampler, ChainDataset, ConcatDataset, Subset
 
 
 def sampler_of(loader: Any) -> Any:
@@ -19,6 +19,22 @@ def sampler_of(loader: Any) -> Any:
 def batch_size_of(loader: Any) -> int | None:
     size: int | None = getattr(getattr(loader, 'batch_sampler', None), 'batch_size', None)
     return size
+
+
+def set_epoch(loader: Any, epoch: int) -> None:
+    """Tell each part of a loader that wants to know, through subsets and joined datasets too."""
+    parts = [loader, getattr(loader, 'batch_sampler', None), sampler_of(loader)]
+    parts += [getattr(loader, 'collate_fn', None), *_datasets(getattr(loader, 'dataset', None))]
+    for part in {id(part): part for part in parts}.values():
+        if part is not None and hasattr(part, 'set_epoch'):
+            part.set_epoch(epoch)
+
+
+def _datasets(dataset: object) -> list[object]:
+    if isinstance(dataset, Subset):
+        return [dataset, *_datasets(dataset.dataset)]
+    inner = dataset.datasets if isinstance(dataset, ConcatDataset | ChainDataset) else ()
+    return [dataset, *(each for part in inner for each in _datasets(part))]
 
 
 def seek(source: Any, samples: int, batch_size: int, world_size: int) -> Iterator[Any]:

@@ -1,7 +1,7 @@
 """A loader's batches, with a place in them that can be saved and found again."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from itertools import chain, islice
 from typing import Any, TypedDict
@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from runner_pkg.compat import loaders
 from runner_pkg.compat.patching import replaced
 from runner_pkg.data import workers
+from runner_pkg.data.batches import count_samples
 from runner_pkg.data.seeking import batch_size_of, sampler_of, seek
 from runner_pkg.devices import rng
 from runner_pkg.distributed import comm
@@ -130,10 +131,19 @@ class Stream:
         with rng.preserved():
             return sum(1 for _ in seek(self.loader.batch_sampler, samples, size, comm.world_size()))
 
-    def set_epoch(self, epoch: int) -> None:
-        for part in (sampler_of(self.loader), self._iterable()):
-            if hasattr(part, 'set_epoch'):
-                part.set_epoch(epoch)
+    def samples_in(self, batch: Any) -> int:
+        """Of the batch that was handed out last. Its first axis may be another, such as time."""
+        counted, indices = count_samples(batch), self.awaited_indices(in_step=True)
+        if getattr(self.loader, 'batch_sampler', None) is None or not hasattr(indices, '__len__'):
+            return counted or 1
+        if self._iterable() is not None:  # its indices are placeholders, in a short batch too
+            return counted or 1
+        # Fewer than were asked for, along the first axis, means that collate has dropped some.
+        return counted if counted and not _has_axis(batch, len(indices)) else len(indices)
+
+    def suspend(self) -> None:
+        """Keep the place when the workers go, so that the next pass goes on from it."""
+        self.load_state_dict(self.state_dict())
 
     def batches(self, starting: Phase, waiting: Phase) -> Iterator[Any]:
         """The rest of the current pass. The time that it takes goes to those two phases."""
@@ -325,6 +335,18 @@ class Stream:
         self._offset_samples = state['samples'] - self.batch * self.samples_per_step
         self._resume = state if self.batch else None
         return reasons
+
+
+def _has_axis(data: Any, size: int) -> bool:
+    if hasattr(data, 'shape'):
+        return size in data.shape[:2]
+    parts = list(data.values()) if isinstance(data, Mapping) else data
+    if not isinstance(parts, list | tuple):
+        return False
+    return any(
+        (isinstance(part, list | tuple) and len(part) == size) or _has_axis(part, size)
+        for part in parts
+    )
 
 
 def _size(dataset: Any) -> int | None:

@@ -22,13 +22,20 @@ ROUND_S = 0.5
 _ECHO_S = 0.05
 
 
+class Interrupted(SystemExit, KeyboardInterrupt):
+    """After Ctrl-C. A script exits with 130 and no traceback, and a notebook can catch it."""
+
+
 class Halt(BaseException):
     """Unwinds the loops after a stop. `signal` is 0 if the run ends cleanly."""
 
     def __init__(self, reason: str, signal: int = 0, save: bool = True) -> None:
         super().__init__(reason, signal, save)
         self.reason, self.signal, self.save = reason, signal, save
-        self.status = 128 + signal if signal else 0
+
+    def as_exit(self) -> SystemExit:
+        """What `train()` raises after a signal."""
+        return (Interrupted if self.signal == signal.SIGINT else SystemExit)(128 + self.signal)
 
 
 class Failure(NamedTuple):

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 from mmengine.runner import BaseLoop
+from torch.nn.parameter import is_lazy
 
+from runner_pkg.compat.hooks import keeping_averages
 from runner_pkg.compat.optim import count_from, scales_gradients
 from runner_pkg.compat.patching import replaced
 from runner_pkg.config.values import seconds
@@ -20,7 +22,7 @@ from runner_pkg.engine.profile_requests import ProfileRequests
 from runner_pkg.engine.start import Start
 from runner_pkg.engine.stopping import Halt, Stopper
 from runner_pkg.engine.watchdog import Watchdog
-from runner_pkg.errors import RunError
+from runner_pkg.errors import RunError, a_few
 from runner_pkg.loops.built import Loops
 from runner_pkg.loops.steps import Step
 from runner_pkg.loops.train import TrainLoop
@@ -62,7 +64,8 @@ class Training:
 
     def run(self) -> None:
         call_hook, loop = self._context.call_hook, self._loops.train
-        call_hook('before_run')
+        with keeping_averages(self._dispatcher.hooks):
+            call_hook('before_run')
         if self._start.for_training():  # initialise, load or resume
             with self._set_up():
                 if isinstance(loop, TrainLoop):
@@ -116,13 +119,17 @@ class Training:
     def _announce(self) -> None:
         context, learner = self._context, self._learner
         context.describe('train', str(learner.device))
-        count = sum(parameter.numel() for parameter in learner.model.parameters())
+        count = sum(each.numel() for each in learner.model.parameters() if not is_lazy(each))
         ranks = f' x {comm.world_size()}' if comm.world_size() > 1 else ''
         context.logger.info(
             f'Training {type(learner.module).__name__} ({count:,} parameters) on '
             f'{learner.device}{ranks} for {self._loops.max_iters:,} steps, with seed '
             f'{context.seed}. Logs: {context.folder.path}'
         )
+        if learner.kept_in_eval:
+            context.logger.info(
+                f'Staying in eval mode, as set: {a_few(list(learner.kept_in_eval))}.'
+            )
 
     def _begin_timing(self) -> None:
         hooks, cfg = self._dispatcher.hooks, self._context.cfg
@@ -188,6 +195,10 @@ class Training:
         advice = f' Saved {saved}; --resume goes on from it.' if saved else ''
         say = logger.warning if halt.signal else logger.info
         say(f'Stopped after step {self._loops.iter}: {halt.reason}.{advice}')
+        self._state.generators.hold()  # so that another `train()` goes on exactly from here
+        for stream in self._loops.streams().values():
+            if stream.batch:
+                stream.suspend()
         if halt.signal:
             raise halt
 

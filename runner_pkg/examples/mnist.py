@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from runner_pkg.errors import ConfigError, InputError
-from runner_pkg.registry import DATASETS, MODELS, TRANSFORMS
+from runner_pkg.registry import DATASETS, MODELS, TRANSFORMS, resolved
 
 MAX_IDX_BYTES = 1 << 30
 Sample = tuple[torch.Tensor, int]
@@ -53,7 +53,10 @@ def read_idx(root: Path, stem: str, dimensions: int) -> Any:
 
 
 def build_transforms(transforms: Sequence[Any]) -> list[Callable[[Any], Any]]:
-    return [TRANSFORMS.build(each) if isinstance(each, dict) else each for each in transforms]
+    return [
+        TRANSFORMS.build(resolved(TRANSFORMS, each)) if isinstance(each, dict) else each
+        for each in transforms
+    ]
 
 
 @DATASETS.register_module()

@@ -4,6 +4,7 @@ from runner_pkg.hooks.base import Hook
 from runner_pkg.hooks.checkpoint_hook import CheckpointHook
 from runner_pkg.hooks.cprofile_hook import CProfileHook
 from runner_pkg.hooks.diagnosis_hook import DiagnosisHook
+from runner_pkg.hooks.dist_sampler_seed_hook import DistSamplerSeedHook
 from runner_pkg.hooks.export_hook import ExportHook
 from runner_pkg.hooks.iter_timer_hook import IterTimerHook
 from runner_pkg.hooks.logger_hook import LoggerHook
@@ -24,6 +25,7 @@ __all__ = [
     'CProfileHook',
     'CheckpointHook',
     'DiagnosisHook',
+    'DistSamplerSeedHook',
     'ExportHook',
     'Hook',
     'IterTimerHook',

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from runner_pkg.compat.hooks import averaged_weights
 from runner_pkg.data.batches import count_samples
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError, suggest
@@ -73,7 +74,8 @@ class ExportHook(Hook):
         if comm.rank() != 0:
             return
         model, path = bare_model(learner_of(runner)), Path(runner.work_dir, self.path).absolute()
-        with self.never_fatal(runner, f'export the model to {path}'), undisturbed(model):
+        averaged = averaged_weights(getattr(runner, 'hooks', ()))
+        with self.never_fatal(runner, f'export the model to {path}'), averaged, undisturbed(model):
             require_whole(model)
             # A run that is resumed at its end sees no batch.
             batch = next(iter(runner.train_dataloader)) if self._batch is None else self._batch

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from runner_pkg.compat.hooks import restart_averages
 from runner_pkg.config.values import whole_number
 from runner_pkg.distributed.wrappers import unwrap
 from runner_pkg.errors import ConfigError
@@ -68,6 +69,7 @@ class TopKCheckpointHook(Hook):
                 weights.load_matching(
                     unwrap(runner.model), content['state_dict'], path, runner.logger
                 )
+                restart_averages(getattr(runner, 'hooks', ()))
                 learner = learner_of(runner)
                 load_loss_state(learner, content.get('loss_state_dict', {}), loss_state(learner))
 

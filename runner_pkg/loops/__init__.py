@@ -1,7 +1,8 @@
 """The training and evaluation loops, and the steps that they take. Importing registers them."""
 
 from runner_pkg.loops.evaluation import TestLoop, ValLoop
-from runner_pkg.loops.steps import Evaluated, ModelStep, PlainStep, Step, StepContext
+from runner_pkg.loops.plain_step import PlainStep
+from runner_pkg.loops.steps import Evaluated, ModelStep, Step, StepContext
 from runner_pkg.loops.train import EpochBasedTrainLoop, IterBasedTrainLoop, TrainLoop
 
 __all__ = [

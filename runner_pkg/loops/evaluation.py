@@ -1,6 +1,7 @@
 """Validation and testing. Each sample counts once, however they divide among ranks."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,11 +13,13 @@ from mmengine.evaluator import Evaluator
 
 from runner_pkg.compat.hooks import guarding_ema
 from runner_pkg.compat.metrics import collecting_with
+from runner_pkg.data.repeats import first_batch_digest, warn_if_ranks_share
 from runner_pkg.data.stream import Stream
 from runner_pkg.distributed import comm, wrappers
 from runner_pkg.errors import RunError
 from runner_pkg.loops.host import LoopHost
 from runner_pkg.loops.steps import Evaluated, Step
+from runner_pkg.models.accumulation import Weight, without_nan
 from runner_pkg.models.modes import evaluating
 from runner_pkg.registry import LOOPS
 
@@ -25,12 +28,18 @@ from runner_pkg.registry import LOOPS
 class _WeightedSum:
     """It stays a tensor until the end, so that no batch waits for the device."""
 
-    total: torch.Tensor | float = 0.0
-    weight: int = 0
+    total: Weight = 0.0
+    weight: Weight = 0.0
 
-    def add(self, value: torch.Tensor, weight: int) -> None:
-        self.total = self.total + (value.double() if value.is_cpu else value.float()) * weight
-        self.weight += weight
+    def add(self, value: torch.Tensor, weight: Weight) -> None:
+        if isinstance(weight, torch.Tensor):
+            value, weight = value.to(weight.device), _widened(weight)
+        self.total = self.total + without_nan(_widened(value), weight) * weight
+        self.weight = self.weight + weight
+
+
+def _widened(value: torch.Tensor) -> torch.Tensor:
+    return value.double() if value.is_cpu else value.float()
 
 
 class EvalLoop:
@@ -47,6 +56,7 @@ class EvalLoop:
         if metainfo is not None:
             self.evaluator.dataset_meta = metainfo
         self._losses: defaultdict[str, _WeightedSum] = defaultdict(_WeightedSum)
+        self._first_digest: str | None = None
         self._may_stop = True
         self._running = False
 
@@ -57,7 +67,7 @@ class EvalLoop:
     def run(self) -> dict[str, Any]:
         if self._running:
             raise RunError(f'{self.phase}() was called from a hook of the same evaluation.')
-        self._running = True
+        self._running, outer_stream, self.step.stream = True, self.step.stream, self.stream
         # Inside a hook the state is not whole, so a stop waits for the end of the stage.
         self._may_stop = not self.runner.in_hook
         try:
@@ -65,7 +75,7 @@ class EvalLoop:
             with timeline.during(timeline.validation), guarding_ema(self.runner.hooks):
                 return self._evaluate()
         finally:
-            self._running = False
+            self._running, self.step.stream = False, outer_stream
 
     def _evaluate(self) -> dict[str, Any]:
         runner, phase, learner = self.runner, self.phase, self.step.learner
@@ -84,6 +94,8 @@ class EvalLoop:
         except BaseException:
             self._abandon()
             raise
+        if self.stream.probe.passes == 1:
+            warn_if_ranks_share(self._first_digest, f'{phase}_dataloader')
         metrics = self._metrics(count)
         runner.call_hook(f'after_{phase}_epoch', metrics=metrics)
         runner.call_hook(f'after_{phase}')
@@ -105,6 +117,8 @@ class EvalLoop:
         starting = timeline.phase('validation', 'validation loader start')
         batches = stream.batches(starting, timeline.phase('validation', 'validation data'))
         for batch in self._in_step_with_other_ranks(batches) if sharded else batches:
+            if stream.batch == 1 and stream.probe.passes == 1:
+                self._first_digest = first_batch_digest(batch)
             count += self.run_iter(stream.batch - 1, batch)
             self.runner.keep_alive()
             if self._should_stop and not sharded:
@@ -157,14 +171,17 @@ class EvalLoop:
         size = len(dataset) if hasattr(dataset, '__len__') else sum(comm.all_gather(count))
         with collecting_with(comm.gather):
             metrics: dict[str, Any] = self.evaluator.evaluate(size)
-        parts = comm.all_gather({k: (float(v.total), v.weight) for k, v in self._losses.items()})
+        parts = comm.all_gather(
+            {k: (float(v.total), float(v.weight)) for k, v in self._losses.items()}
+        )
         losses = {}
         for name in dict.fromkeys(name for part in parts for name in part):
             total, weight = map(sum, zip(*(p[name] for p in parts if name in p), strict=True))
-            losses[name] = total / weight
+            losses[name] = total / weight if weight else math.nan
         if losses and hasattr(self.step.learner.module, f'{self.phase}_step'):
             losses[f'{self.phase}_loss'] = sum(v for name, v in losses.items() if 'loss' in name)
-        return {**metrics, **losses}
+        # The model's other numbers give way to a metric of the same name.
+        return {**metrics, **{k: v for k, v in losses.items() if 'loss' in k or k not in metrics}}
 
 
 @LOOPS.register_module()

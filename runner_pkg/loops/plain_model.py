@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from runner_pkg.data.batches import TARGET_KEYS
-from runner_pkg.errors import ConfigError
 from runner_pkg.logs.history import is_scalar
+from runner_pkg.logs.names import is_loss
 
 
 def call_model(model: Callable[..., Any], data: Any) -> Any:
@@ -17,16 +17,6 @@ def call_model(model: Callable[..., Any], data: Any) -> Any:
     return model(**data) if isinstance(data, Mapping) else model(data)
 
 
-def inputs_and_target(batch: Any) -> Any:
-    if isinstance(batch, (list, tuple)) and len(batch) == 2:
-        return batch
-    size = f' of {len(batch)}' if isinstance(batch, list | tuple) else ''
-    raise ConfigError(
-        f'loss: with a loss in the config a batch must be (inputs, target), but the loader gave '
-        f'a {type(batch).__name__}{size}.'
-    )
-
-
 def named_losses(output: Any) -> dict[str, Any] | None:
     """The loss, and any other single numbers that came with it. None if there is no loss."""
     if type(output) is torch.Tensor and not output.ndim:
@@ -34,17 +24,34 @@ def named_losses(output: Any) -> dict[str, Any] | None:
     loss = loss_in(output)
     if loss is None:
         return None
-    extras = output.items() if isinstance(output, Mapping) else ()
-    # A prediction for a batch of one has one element too, but it has a dimension.
-    values = {k: v for k, v in extras if is_scalar(v) and not getattr(v, 'ndim', 0)}
-    return {'loss': loss, **{key: value for key, value in values.items() if key != 'loss'}}
+    return {
+        'loss': loss,
+        **{key: value for key, value in numbers_in(output).items() if key != 'loss'},
+    }
+
+
+def numbers_in(output: object) -> dict[str, Any]:
+    """A prediction for a batch of one has one element too, but it has a dimension."""
+    fields = output.items() if isinstance(output, Mapping) else ()
+    return {key: each for key, each in fields if is_scalar(each) and not getattr(each, 'ndim', 0)}
 
 
 def loss_in(output: object) -> torch.Tensor | None:
     if isinstance(output, torch.Tensor):
         return output.reshape(()) if output.numel() == 1 else None
     loss = output.get('loss') if isinstance(output, Mapping) else getattr(output, 'loss', None)
-    return loss.mean() if isinstance(loss, torch.Tensor) else None
+    if isinstance(loss, torch.Tensor):
+        return loss.mean()
+    return _sum_of_losses(output) if isinstance(output, Mapping) else None
+
+
+def _sum_of_losses(output: Mapping[str, Any]) -> torch.Tensor | None:
+    """Those named as losses; or all, as in RetinaNet's, if each is a number with a gradient."""
+    numbers = {k: v for k, v in numbers_in(output).items() if isinstance(v, torch.Tensor)}
+    terms = [value for key, value in numbers.items() if is_loss(str(key))]
+    if not terms and len(numbers) == len(output) and all(v.requires_grad for v in numbers.values()):
+        terms = list(numbers.values())
+    return sum(terms[1:], terms[0]) if terms else None
 
 
 def prediction_in(output: Any) -> Any:
@@ -85,4 +92,6 @@ def _rows(value: Any, count: int) -> list[Any]:
         return list(value)
     if isinstance(value, tuple) and all(_has_rows(part, count) for part in value):
         return list(zip(*value, strict=True))
+    if isinstance(value, tuple) and len(value) == count:  # from a collate function of zip(*batch)
+        return list(value)
     return [None] * count

@@ -1,34 +1,35 @@
-"""From a batch to named values: by the model's own `train_step`, or for a plain module."""
+"""From a batch to named values. The step of a plain module is in plain_step.py."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from mmengine.optim import OptimWrapper, OptimWrapperDict
+from mmengine.optim import OptimWrapper
 from mmengine.structures import BaseDataElement
 
-from runner_pkg.compat.optim import accumulation, has_own_update
 from runner_pkg.compat.patching import replaced
 from runner_pkg.data.batches import count_samples, to_device
+from runner_pkg.data.stream import Stream
 from runner_pkg.distributed.wrappers import is_ddp, is_sharded
 from runner_pkg.errors import ConfigError
 from runner_pkg.logs import names
+from runner_pkg.loops.feeding import Feeder
 from runner_pkg.loops.plain_model import (
     as_samples,
     call_model,
-    inputs_and_target,
-    loss_in,
     named_losses,
+    numbers_in,
     prediction_in,
     target_in,
 )
+from runner_pkg.loops.weighing import is_summed, predicts_next_token, weight_of_labels, weight_under
+from runner_pkg.models.accumulation import Weight
 from runner_pkg.models.learner import Learner
-from runner_pkg.models.loss import averaging_loss_gradients
 from runner_pkg.registry import STEPS
 from runner_pkg.timeline.recorder import Timeline
-from runner_pkg.timeline.wrapper_timing import time_the_wait_for_ranks, timed_wrapper
+from runner_pkg.timeline.wrapper_timing import timed_wrapper
 
 # Single numbers by name. They are logged, and hooks get them as `outputs`.
 Values = dict[str, Any]
@@ -45,11 +46,12 @@ class StepContext:
 
 @dataclass(frozen=True)
 class Evaluated:
-    """`samples` go to the evaluator and `outputs` to hooks. Each loss comes with its weight."""
+    """`samples` go to the evaluator and `outputs` to hooks. `losses` are averaged over the
+    batches, each by its weight."""
 
     samples: list[Any]
     outputs: Any
-    losses: dict[str, list[tuple[torch.Tensor, int]]]
+    losses: dict[str, list[tuple[torch.Tensor, Weight]]]
 
 
 class Step:
@@ -58,6 +60,10 @@ class Step:
     def __init__(self, context: StepContext) -> None:
         self.context = context
         self.learner, self.timeline = context.learner, context.timeline
+        self.stream: Stream | None = None  # where the batch in hand has come from
+        self._feeder = Feeder(self.learner.module)
+        self._fed_model = self.learner.model
+        self._next_token = predicts_next_token(self.learner.module)
         self._sharded = False
         self._on_host = self.learner.device.type == 'cpu'
 
@@ -107,15 +113,44 @@ class Step:
                 return _split_losses(getattr(owner, f'{phase}_step')(batch))
         batch = self.on_device(batch)
         if learner.loss is None:
-            output = call_model(learner.module, batch)
-            prediction, target, loss = prediction_in(output), target_in(batch), loss_in(output)
+            arguments = self.feeder.arguments(batch)
+            output = losses = call_model(learner.module, arguments)
+            prediction = prediction_in(output)
+            target = target_in(batch if isinstance(batch, Mapping) else arguments)
         else:
-            inputs, target = inputs_and_target(batch)
+            inputs, target = self.feeder.inputs_and_target(batch)
             prediction = output = call_model(learner.module, inputs)
-            loss = loss_in(learner.loss(output, target))
+            losses = learner.loss(output, target)
+        values = {**numbers_in(output), **(named_losses(losses) or {})}
+        weight = self.weight_of(batch, values.pop('weight', None))
+        if is_summed(learner.loss) and 'loss' in values:  # it is reported for one sample
+            weight = self._samples_in(batch)
+            values['loss'] = values['loss'] / weight
         count = count_samples(batch) or 1
         samples = as_samples(output, prediction, target, count) if samples_wanted else []
-        return Evaluated(samples, output, {} if loss is None else {'loss': [(loss, count)]})
+        weighed = {name: [(torch.as_tensor(value), weight)] for name, value in values.items()}
+        return Evaluated(samples, output, weighed)
+
+    @property
+    def feeder(self) -> Feeder:
+        if self.learner.model is not self._fed_model:  # a hook has put another in its place
+            self._fed_model, self._feeder = self.learner.model, Feeder(self.learner.module)
+        return self._feeder
+
+    def weight_of(self, batch: Any, returned: Weight | None = None) -> Weight:
+        """How many things the batch's loss is a mean over, unless the step has returned that."""
+        if returned is not None:
+            return returned.detach() if isinstance(returned, torch.Tensor) else returned
+        loss, weight = self.learner.loss, None
+        if loss is None:
+            weight = weight_of_labels(batch, next_token=self._next_token)
+        else:
+            with suppress(ConfigError):  # a custom step may read batches of any form
+                weight = weight_under(loss, self.feeder.inputs_and_target(batch)[1])
+        return self._samples_in(batch) if weight is None else weight
+
+    def _samples_in(self, batch: Any) -> int:
+        return self.stream.samples_in(batch) if self.stream else count_samples(batch) or 1
 
     def on_device(self, batch: Any) -> Any:
         return batch if self._on_host else to_device(batch, self.learner.device)
@@ -126,7 +161,7 @@ def _split_losses(outputs: Any) -> Evaluated:
     last = outputs[-1] if isinstance(outputs, list | tuple) and outputs else None
     if not (isinstance(last, BaseDataElement) and last.keys() == ['loss']):
         return Evaluated(outputs, outputs, {})
-    losses = {
+    losses: dict[str, list[tuple[torch.Tensor, Weight]]] = {
         name: [(each, 1) for each in (value if isinstance(value, list) else [value])]
         for name, value in last.loss.items()
     }
@@ -158,99 +193,3 @@ class ModelStep(Step):
         model: Any = self.learner.model
         values: Values = model.train_step(batch, optim_wrapper=self.learner.optim_wrapper)
         return values
-
-
-@STEPS.register_module()
-class PlainStep(Step):
-    """For a plain module. Override `losses` for another objective, `train` for another update."""
-
-    def __init__(self, context: StepContext) -> None:
-        super().__init__(context)
-        self._compiled: Callable[..., Any] | None = None
-        self._ddp = False
-        self._has_own_train = type(self).train is not PlainStep.train
-
-    @property
-    def model(self) -> Callable[..., Any]:
-        """What to call in training: the model inside DDP and torch.compile, where they are on."""
-        return self.learner.model if self._compiled is None else self._compiled
-
-    @property
-    def loss(self) -> Callable[..., Any] | None:
-        return self.learner.loss
-
-    @contextmanager
-    def training(self) -> Iterator[None]:
-        if isinstance(self.optim_wrapper, OptimWrapperDict) and not self._has_own_train:
-            raise ConfigError(
-                'optim_wrapper: several optimizers need a model with its own train_step, or a '
-                'custom_step with its own train.'
-            )
-        self._ddp = is_ddp(self.learner.model)
-        if self.context.compile is not None:
-            self._compiled = torch.compile(self.learner.model, **self.context.compile)
-        with averaging_loss_gradients(self.learner), super().training():
-            yield
-
-    def timing(self) -> AbstractContextManager[object]:
-        """Our `_update` switches the timeline itself."""
-        if self._has_own_train or has_own_update(self.optim_wrapper):
-            return super().timing()
-        return nullcontext()
-
-    def is_loss(self, name: str) -> bool:
-        return super().is_loss(name) if self._has_own_train else name == 'loss'
-
-    def train(self, batch: Any) -> Values:
-        wrapper, batch = self.learner.optim_wrapper, self.on_device(batch)
-        assert wrapper is not None
-        # A plain wrapper's context does one thing: it stops DDP's sync inside an accumulation.
-        if type(wrapper) is OptimWrapper and not self._ddp:
-            output = self.losses(batch)
-        else:
-            with wrapper.optim_context(self.learner.model):
-                output = self.losses(batch)
-        values = named_losses(output)
-        if values is None:
-            raise self._not_a_loss(output)
-        self._update(values['loss'], wrapper)
-        return values
-
-    def losses(self, batch: Any) -> Any:
-        """The loss of a batch that is on the device; or a dict with `loss` and values to log."""
-        loss = self.learner.loss
-        if loss is None:
-            return call_model(self.model, batch)
-        inputs, target = inputs_and_target(batch)
-        return loss(call_model(self.model, inputs), target)
-
-    def _update(self, loss: torch.Tensor, wrapper: OptimWrapper) -> None:
-        """Backward; and at the end of an accumulation, the optimizer's step."""
-        if self._has_own_train or has_own_update(wrapper):
-            wrapper.update_params(loss)
-            return
-        timeline = self.timeline
-        if accumulation(wrapper) > 1:
-            loss = wrapper.scale_loss(loss)
-        if self._ddp:
-            time_the_wait_for_ranks(loss, timeline)
-        timeline.switch(timeline.backward)
-        wrapper.backward(loss)
-        if wrapper.should_update():
-            timeline.switch(timeline.optimizer)
-            wrapper.step()
-            wrapper.zero_grad()
-
-    def _not_a_loss(self, output: object) -> ConfigError:
-        shape = f' of shape {tuple(output.shape)}' if isinstance(output, torch.Tensor) else ''
-        got = (
-            f'a {type(output).__name__}{shape}, not a loss, '
-            "a dict with 'loss' or an object with .loss"
-        )
-        if type(self).losses is not PlainStep.losses:
-            return ConfigError(f'custom_step: {type(self).__name__}.losses returned {got}.')
-        source = self.learner.module if self.loss is None else self.loss
-        return ConfigError(
-            f'model: {type(source).__name__} returned {got}. If it returns predictions, '
-            "add loss=dict(type='CrossEntropyLoss') or another loss to the config."
-        )

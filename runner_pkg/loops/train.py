@@ -12,7 +12,8 @@ from torch import nn
 
 from runner_pkg.config.values import whole_number
 from runner_pkg.data.batches import length_of
-from runner_pkg.data.seeking import sampler_of
+from runner_pkg.data.repeats import first_batch_digest, warn_if_ranks_share
+from runner_pkg.data.seeking import sampler_of, set_epoch
 from runner_pkg.data.stream import Stream
 from runner_pkg.errors import ConfigError
 from runner_pkg.loops.host import LoopHost
@@ -93,7 +94,7 @@ class TrainLoop:
 
     def drive(self, supervisor: Supervisor) -> None:
         """Take the steps that are left."""
-        self._supervisor = supervisor
+        self._supervisor, self.step.stream = supervisor, self.stream
         self.run()
 
     def run(self) -> nn.Module:
@@ -106,6 +107,8 @@ class TrainLoop:
 
     def run_iter(self, batch_idx: int, batch: Any) -> None:
         runner = self.runner
+        if self.iter == 0:
+            warn_if_ranks_share(first_batch_digest(batch), 'train_dataloader')
         runner.call_hook('before_train_iter', batch_idx=batch_idx, data_batch=batch)
         outputs = self.step.run(batch)
         runner.call_hook('after_train_iter', batch_idx=batch_idx, data_batch=batch, outputs=outputs)
@@ -119,7 +122,7 @@ class TrainLoop:
         """After a resume inside an epoch, hooks still need the call to set that epoch up."""
         with self._supervisor.replaying() if again else nullcontext():
             self.runner.call_hook('before_train_epoch')
-        self.step.learner.model.train()
+        self.step.learner.set_training()
 
     def _validates_at(self, done: int) -> bool:
         return self.runner.val_loop is not None and self.plan.due(done, self.progress[1])
@@ -127,7 +130,7 @@ class TrainLoop:
     def _validate_if_due(self) -> None:
         if self.val_due:
             self._supervisor.validate()
-            self.step.learner.model.train()
+            self.step.learner.set_training()
 
     def position(self, stage: str | None) -> Position:
         """Where a checkpoint made during `stage` would go on from."""
@@ -238,12 +241,12 @@ class IterBasedTrainLoop(TrainLoop):
         self._begin_epoch(again=self.iter > 0)
         self._validate_if_due()
         while self.iter < self.max_iters and not self.stop_training:
-            stream.set_epoch(stream.passes)
+            set_epoch(stream.loader, stream.passes)
             empty = not stream.batch
             for batch in self._batches():
                 empty = False
                 if not learner.model.training:
-                    learner.model.train()
+                    learner.set_training()
                 self.run_iter(self.iter, batch)
                 self.val_due = self._validates_at(self.iter)
                 self._supervisor.between_steps()

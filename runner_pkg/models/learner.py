@@ -1,15 +1,19 @@
 """The model, and all else that takes part in changing its weights."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from mmengine.model import BaseModel
 from mmengine.optim import OptimWrapper
 from torch import nn
 
 from runner_pkg.compat.optim import Scheduler, wrappers_of
 from runner_pkg.distributed.wrappers import unwrap
+from runner_pkg.models.accumulation import Window
+from runner_pkg.models.modes import layers_left_in_eval
 
 
 @dataclass
@@ -26,6 +30,21 @@ class Learner:
     # With several optimizers, a list under the name of each.
     param_schedulers: list[Scheduler] | dict[str, list[Scheduler]] | None = None
     weights_loaded: bool = False
+    # By the name of their optimizer, which is '' if there is one.
+    windows: defaultdict[str, Window] = field(default_factory=lambda: defaultdict(Window))
+    # The layers that the user has put in eval mode for good, by their paths.
+    kept_in_eval: dict[str, nn.Module] = field(default_factory=dict)
+    frozen_by_config: set[nn.Parameter] = field(default_factory=set)
+
+    def note_modes(self) -> None:
+        """Call it before changing a mode. As in mmengine, a BaseModel's `train()` decides."""
+        if self.module.training and not isinstance(self.module, BaseModel):
+            self.kept_in_eval = layers_left_in_eval(self.module, self.frozen_by_config)
+
+    def set_training(self) -> None:
+        self.model.train()
+        for module in self.kept_in_eval.values():
+            module.eval()
 
     @property
     def module(self) -> nn.Module:

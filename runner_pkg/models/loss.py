@@ -1,18 +1,12 @@
 """A loss that learns: class centres, a temperature, running counts."""
 
-import functools
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from types import MethodType
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from mmengine.optim import OptimWrapper
 from torch import nn
 
-from runner_pkg.compat.patching import replaced
-from runner_pkg.distributed import comm
-from runner_pkg.distributed.wrappers import average_gradients
 from runner_pkg.models.learner import Learner
 
 # Marks the optimizer's groups that we have added for the loss.
@@ -63,23 +57,3 @@ def load_loss_state(
     if fitting and isinstance(learner.loss, nn.Module):
         learner.loss.load_state_dict(fitting, strict=False)
     return [key for key in wanted if key not in fitting]
-
-
-@contextmanager
-def averaging_loss_gradients(learner: Learner) -> Iterator[None]:
-    """DDP and FSDP hold the model alone, so each update first averages the loss's gradients."""
-
-    def averaged(step: Callable[..., Any], parameters: list[nn.Parameter]) -> Any:
-        @functools.wraps(step)
-        def average_and_step(wrapper: OptimWrapper, *args: Any, **kwargs: Any) -> Any:
-            average_gradients(parameters)
-            return step(*args, **kwargs)
-
-        return average_and_step
-
-    with ExitStack() as stack:
-        for wrapper in learner.wrappers if comm.world_size() > 1 else ():
-            if parameters := loss_parameters_in(wrapper, learner):
-                step = MethodType(averaged(wrapper.step, parameters), wrapper)
-                stack.enter_context(replaced(wrapper, step=step))
-        yield

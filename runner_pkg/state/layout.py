@@ -53,6 +53,7 @@ class RankState(TypedDict, total=False):
     streams: dict[str, StreamState]
     gradients: Tensors
     loss_gradients: Tensors
+    windows: dict[str, tuple[float | None, float | torch.Tensor | None]]  # unit and total
     buffers: Tensors
     loss_buffers: Tensors
 

@@ -12,7 +12,7 @@ from runner_pkg.builders.hooks import DEFAULTS, class_of, configured
 from runner_pkg.builders.loops import counts_epochs
 from runner_pkg.builders.runner_type import runner_class
 from runner_pkg.config.overrides import walk
-from runner_pkg.config.text import RunConfig, copy_tree
+from runner_pkg.config.text import RunConfig, copy_tree, usage_of
 from runner_pkg.errors import ConfigError
 from runner_pkg.hooks.base import (
     Hook,
@@ -56,7 +56,7 @@ def sandboxed(cfg: RunConfig, work_dir: Path, without: Collection[str] = ()) -> 
             vis_backends=[{'type': 'LocalVisBackend'}], save_dir=str(work_dir)
         )
     settings.update(work_dir=str(work_dir), resume=False, max_time=None)
-    return RunConfig(settings, filename=cfg.filename, cfg_text=' ')
+    return RunConfig(settings, filename=cfg.filename, cfg_text=' ').with_usage(usage_of(cfg))
 
 
 def trial_runner(trial: RunConfig) -> Runner:

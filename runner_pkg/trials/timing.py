@@ -62,7 +62,8 @@ def _time_training(
         return seconds
 
     timeline.clock, rows = synced_clock, []
-    runner.model.train()
+    runner.learner.note_modes()
+    runner.learner.set_training()
     with runner.step.training():
         for _ in range(warmup + count):
             fresh = copy.deepcopy(batch)  # a data preprocessor may change it in place

@@ -38,6 +38,9 @@ class Generators(Part):
             return ["a hook saved it directly, so it has only rank 0's random state"]
         return []
 
+    def hold(self) -> None:
+        self._restored = rng.capture(self._device)
+
     def apply(self) -> None:
         restored, self._restored = self._restored, None
         if restored:

@@ -4,8 +4,9 @@ import copy
 import warnings
 from typing import Any
 
-from runner_pkg.compat.optim import Scheduler, extend_schedule
+from runner_pkg.compat.optim import Scheduler, accumulation, extend_schedule
 from runner_pkg.models.learner import Learner
+from runner_pkg.models.torch_schedule import TorchSchedule
 from runner_pkg.state.layout import Checkpoint, SharedState, State
 from runner_pkg.state.parts.base import Part, Saved
 from runner_pkg.state.plain import Flattener
@@ -36,7 +37,10 @@ class Schedule(Part):
             group.update(values)
 
     def _kinds(self) -> list[str]:
-        return [type(scheduler).__name__ for scheduler in self._learner.schedulers]
+        return [
+            type(each.scheduler if isinstance(each, TorchSchedule) else each).__name__
+            for each in self._learner.schedulers
+        ]
 
     def file_entries(self, request: SaveRequest) -> Checkpoint:
         """In mmengine's layout, for its Runner."""
@@ -86,11 +90,14 @@ class Schedule(Part):
         self.set_group_settings(self._groups_as_built)
         steps, epochs = position.iter, position.epoch
         length = (steps - position.batch) // epochs if epochs else steps + 1
+        counts = max(map(accumulation, self._learner.wrappers))
         with warnings.catch_warnings():  # that the optimizer takes no step in between
             warnings.simplefilter('ignore')
             for step in range(1, steps + 1):
                 ends_epoch = step % length == 0 and step // length <= epochs
                 for scheduler in self._learner.schedulers:
+                    if isinstance(scheduler, TorchSchedule):
+                        scheduler.has_updated = step % counts == 0
                     if ends_epoch or not scheduler.by_epoch:
                         scheduler.step()
 

@@ -10,6 +10,7 @@ from torch import nn
 from runner_pkg.compat.optim import accumulation
 from runner_pkg.distributed import wrappers
 from runner_pkg.errors import CheckpointError
+from runner_pkg.models.accumulation import Window
 from runner_pkg.models.learner import Learner
 from runner_pkg.models.loss import LOSS_GROUP, load_loss_state, loss_parameters, loss_state
 from runner_pkg.state import weights
@@ -110,16 +111,21 @@ class Gradients(Part):
     learner: Learner
 
     def rank_entries(self) -> RankState:
+        windows = {name: (each.unit, each.total) for name, each in self.learner.windows.items()}
         if all(accumulation(wrapper) == 1 for wrapper in self.learner.wrappers):
-            return {}
+            return {'windows': windows}
         with wrappers.local_parameters(self.learner.module) as parameters:
             of_model = _gradients(parameters)
         of_loss = _gradients(loss_parameters(self.learner).items())
-        return {'gradients': of_model, 'loss_gradients': of_loss}
+        return {'gradients': of_model, 'loss_gradients': of_loss, 'windows': windows}
 
     def restore(self, saved: Saved) -> list[str]:
         # With other ranks than before, each takes the mean, which is what they would come to.
         sources = [saved.mine] if saved.same_ranks else saved.ranks
+        self.learner.windows.clear()
+        for name, (unit, _) in saved.mine.get('windows', {}).items():
+            totals = [float(each['windows'][name][1] or 0) for each in sources]
+            self.learner.windows[name] = Window(unit, sum(totals) / len(totals))
         if saved.mine.get('gradients'):
             with wrappers.local_parameters(self.learner.module) as parameters:
                 _set_gradients(parameters, [each['gradients'] for each in sources])

@@ -23,7 +23,8 @@ from runner_pkg.registry import DATASETS, HOOKS, METRICS, MODELS
 class Points(torch.utils.data.Dataset):
     """The first feature is a hundredth of the index, so a batch says which samples it holds."""
 
-    def __init__(self, size=96, slow_rank=None):
+    def __init__(self, size=96, slow_rank=None, ignored=False):
+        self.ignored = ignored
         self.points = torch.randn(size, 6, generator=torch.Generator().manual_seed(1))
         self.points[:, 0] = torch.arange(size) / 100
         self.slow_rank = slow_rank
@@ -34,7 +35,28 @@ class Points(torch.utils.data.Dataset):
     def __getitem__(self, index):
         if comm.rank() == self.slow_rank:
             time.sleep(0.015)
+        if self.ignored and self.points[index, 4] > 0:
+            return self.points[index], torch.tensor(-100)
         return self.points[index], self.points[index, 1:4].argmax()
+
+
+@DATASETS.register_module()
+class PointStream(torch.utils.data.IterableDataset):
+    def __init__(self, divided):
+        self.start, self.stride = (comm.rank(), comm.world_size()) if divided else (0, 1)
+
+    def __iter__(self):
+        points = Points(32)
+        return (points[index] for index in range(self.start, 32, self.stride))
+
+
+def two_part_step(step, batch):
+    points, labels = batch
+    losses = {}
+    for name in ('head', 'stem'):
+        losses[f'loss_{name}'] = step.loss(step.model(points), labels)
+        step.update(losses[f'loss_{name}'], name)
+    return losses
 
 
 class Block(nn.Sequential):
@@ -151,7 +173,7 @@ class Witness(Hook):
             self.seen['exchanges'].append(_collectives(comm.side_group()))
 
     def after_train_iter(self, runner, batch_idx, data_batch=None, outputs=None):
-        self.seen['losses'].append(outputs['loss'].item())
+        self.seen['losses'].append(next(v for k, v in outputs.items() if 'loss' in k).item())
         if comm.active():
             self.seen['collectives'].append(_collectives(dist.group.WORLD) - self._before)
 

@@ -1,0 +1,81 @@
+"""Making accumulated gradients, on any number of ranks, those of one joined batch.
+
+The total weight of a window is known only at its end. So each loss is scaled by its weight over a
+fixed `unit`, and the gradients are put right once, before the update. Batches of equal weight get a
+factor of exactly 1 both times.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from mmengine.optim import OptimWrapper
+
+from runner_pkg.compat.optim import pending_steps
+from runner_pkg.distributed import comm
+
+Weight = float | torch.Tensor
+
+
+def without_nan(value: torch.Tensor, weight: Weight) -> torch.Tensor:
+    """A mean over nothing is NaN, and must count as nothing."""
+    if isinstance(weight, torch.Tensor):
+        return torch.where(weight > 0, value, 0)
+    return value if weight else torch.where(value.new_zeros((), dtype=torch.bool), value, 0)
+
+
+def _mean_over_ranks(weight: Weight, device: torch.device) -> float:
+    if comm.world_size() == 1:
+        return float(weight)
+    total = torch.as_tensor(weight, dtype=torch.float32, device=device).clone()
+    dist.all_reduce(total)
+    return float(total) / comm.world_size()
+
+
+@dataclass
+class Window:
+    """One optimizer's. `unit` is the mean weight of the run's first batches, and `total` is the
+    weight of this rank's pending ones, in units. Both are None until they are known."""
+
+    unit: float | None = None
+    total: Weight | None = None
+    _divisor: int = 1
+    _exchange: Any = None
+
+    def scaled(self, loss: torch.Tensor, weight: Weight, wrapper: OptimWrapper) -> torch.Tensor:
+        """The loss to call backward on."""
+        if self.unit is None:
+            self.unit = _mean_over_ranks(weight, loss.device) or 1.0
+        if self.total is None:  # gradients from a checkpoint with no weights count one unit each
+            self.total = float(pending_steps(wrapper))
+        share = weight / self.unit
+        # A tensor is summed in float64 where that exists, as a total from a checkpoint is.
+        wide = share.double() if isinstance(share, torch.Tensor) and share.is_cpu else share
+        self.total = self.total + wide
+        if comm.world_size() > 1 and wrapper.should_sync():  # it travels while backward runs
+            self.total = torch.as_tensor(
+                self.total, dtype=torch.float32, device=loss.device
+            ).clone()
+            self._exchange = dist.all_reduce(self.total, async_op=True)
+        self._divisor = round(1 / wrapper.scale_loss(1.0))
+        scaled: torch.Tensor = wrapper.scale_loss(loss * share)
+        return scaled
+
+    def close(self, wrapper: OptimWrapper) -> None:
+        """After the last backward of the window, and before clipping."""
+        total, self.total = self.total, 0.0
+        assert total is not None
+        if self._exchange:
+            self._exchange.wait()
+            self._exchange = None
+        steps = self._divisor * comm.world_size()
+        factor: Weight
+        if isinstance(total, torch.Tensor) and not total.is_cpu:  # no step may wait for the device
+            factor = torch.where(total > 0, steps / total, 0)
+        elif (factor := steps / float(total) if total else 0.0) == 1:
+            return
+        for group in wrapper.optimizer.param_groups:
+            for parameter in group['params']:
+                if parameter.grad is not None:
+                    parameter.grad.mul_(factor)

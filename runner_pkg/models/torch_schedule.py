@@ -1,0 +1,42 @@
+"""A scheduler of torch's, in the form that ParamSchedulerHook steps."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from runner_pkg.errors import ConfigError
+
+
+class TorchSchedule:
+    """It steps after each update, or each epoch. ReduceLROnPlateau does after each validation."""
+
+    def __init__(self, scheduler: LRScheduler, by_epoch: bool, monitor: str) -> None:
+        self.scheduler, self.monitor = scheduler, monitor
+        self.need_val_args = isinstance(scheduler, ReduceLROnPlateau)
+        self.by_epoch = by_epoch or self.need_val_args
+        # Not in a step that only accumulates, nor in one that the gradient scaler skips.
+        self.has_updated = False
+        scheduler.optimizer.register_step_post_hook(self._note_update)
+
+    def _note_update(self, *_: object) -> None:
+        self.has_updated = True
+
+    def step(self, metrics: Mapping[str, Any] | None = None) -> None:
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            if metrics is not None:
+                if self.monitor not in metrics:
+                    raise ConfigError(
+                        f"param_scheduler: monitor is '{self.monitor}', but validation gives "
+                        f'{", ".join(metrics) or "nothing"}.'
+                    )
+                self.scheduler.step(metrics[self.monitor])
+        elif self.by_epoch or self.has_updated:
+            self.scheduler.step()
+        self.has_updated = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.scheduler.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.scheduler.load_state_dict(state)

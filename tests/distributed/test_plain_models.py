@@ -1,0 +1,62 @@
+"""Two ranks give what one process gives with their batches joined."""
+
+import pytest
+import torch
+
+
+def loader(batch_size, **options):
+    return dict(dataset=dict(type='Points', **options), batch_size=batch_size)
+
+
+@pytest.mark.parametrize('fsdp', [None, pytest.param(True, marks=pytest.mark.slow)])
+def test_uneven_targets_and_a_short_last_window_equal_the_joined_batch(job, fsdp):
+    common, sgd = dict(train_cfg=dict(max_epochs=1)), dict(type='SGD', lr=0.5)
+    alone = job(
+        **common, train_dataloader=loader(20, ignored=True), optim_wrapper=dict(optimizer=sgd)
+    )
+    pair = job(
+        **common,
+        train_dataloader=loader(2, ignored=True),
+        optim_wrapper=dict(optimizer=sgd, accumulative_counts=5),
+        fsdp=fsdp,
+    )
+    torch.testing.assert_close(
+        pair.run(2).seen()['weights'], alone.run(1).seen()['weights'], rtol=0, atol=1e-6
+    )
+
+
+@pytest.mark.slow
+def test_several_optimizers_each_average_their_own_gradients(job):
+    common = dict(
+        custom_step=dict(type='ranks_project.two_part_step'),
+        optim_wrapper=dict(
+            head=dict(optimizer=dict(type='SGD', lr=0.1)),
+            stem=dict(optimizer=dict(type='SGD', lr=0.3)),
+        ),
+    )
+    alone = job(**common, train_dataloader=loader(16)).run(1).seen()
+    pair = job(**common, train_dataloader=loader(8)).run(2)
+    for rank in range(2):
+        torch.testing.assert_close(pair.seen(rank)['weights'], alone['weights'], rtol=0, atol=1e-6)
+    moved = {k for k, v in alone['weights'].items() if not v.equal(alone['first_weights'][k])}
+    assert moved == {'stem.weight', 'stem.bias', 'head.weight', 'head.bias'}
+
+
+@pytest.mark.slow
+def test_one_of_torchs_samplers_is_divided_among_the_ranks(job):
+    sampler = dict(type='torch.utils.data.RandomSampler')
+    done = job(train_dataloader=dict(loader(4), sampler=sampler)).run(2)
+    first, second = (done.seen(rank)['indices'] for rank in range(2))
+    for epoch in (slice(12), slice(12, None)):
+        assert sorted(sum(first[epoch] + second[epoch], [])) == list(range(96))
+    assert first[:12] != first[12:] and 'WARNING' not in done.output()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('divided', [False, True])
+def test_a_stream_that_all_ranks_repeat_is_reported(job, divided):
+    done = job(
+        train_dataloader=dict(dataset=dict(type='PointStream', divided=divided), batch_size=4),
+        train_cfg=dict(by_epoch=False, max_iters=3),
+    ).run(2)
+    assert ('every rank began with the same batch' in done.output()) != divided

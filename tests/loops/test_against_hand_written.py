@@ -1,0 +1,328 @@
+"""A run gives what the obvious hand-written loop gives."""
+
+import copy
+import signal
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, default_collate
+
+from runner_pkg import ConfigError, Runner
+from tests import kit
+
+SGD = dict(type='SGD', lr=0.5, momentum=0.5)
+
+
+def sequences(count=14):
+    """Sequences of six, with from no target to six."""
+    generator = torch.Generator().manual_seed(0)
+    points = torch.randn(count, 6, 4, generator=generator)
+    labels = torch.randint(3, (count, 6), generator=generator)
+    for row, kept in zip(labels, [6, 5, 1, 0, 2, 6, 1] * count, strict=False):
+        row[kept:] = -100
+    return list(zip(points, labels, strict=True))
+
+
+class Tagger(nn.Linear):
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(4, 3)
+
+    def forward(self, points):
+        return super().forward(points).transpose(1, 2)
+
+
+class WithLabels(Tagger):
+    def forward(self, points, labels):
+        scores = super().forward(points)
+        right = (scores.argmax(1) == labels)[labels >= 0]
+        return {'loss': functional.cross_entropy(scores, labels), 'right': right.float().mean()}
+
+
+class WithWeight(Tagger):
+    def forward(self, points, tags):
+        loss = functional.cross_entropy(super().forward(points), tags)
+        return {'loss': loss, 'weight': (tags >= 0).sum()}
+
+
+LOSSES = {
+    'mean': nn.CrossEntropyLoss,
+    'sum': partial(nn.CrossEntropyLoss, reduction='sum'),
+    'class weights': lambda: nn.CrossEntropyLoss(torch.tensor([0.2, 1.0, 3.0])),
+    'function': lambda: partial(functional.cross_entropy, label_smoothing=0.1),
+}
+SHAPES = {
+    'pair': lambda x, y, i: (x, y),
+    'nested': lambda x, y, i: ([x], y),
+    'extra fields': lambda x, y, i: (x, y, i, f'{i}.png'),
+    'dict': lambda x, y, i: {'points': x, 'labels': y, 'name': f'{i}.png'},
+}
+SCHEDULERS = [
+    None,
+    (lr_scheduler.StepLR, dict(step_size=2, gamma=0.5)),
+    (lr_scheduler.LambdaLR, dict(lr_lambda=lambda step: 1 / (1 + step))),
+]
+
+
+@settings(max_examples=40)
+@given(
+    shape=st.sampled_from(sorted(SHAPES)),
+    loader=st.sampled_from(['config', 'ready', 'batch sampler', 'ready batches']),
+    loss=st.sampled_from(sorted(LOSSES)),
+    size=st.integers(2, 5),
+    counts=st.integers(1, 4),
+    scheduler=st.sampled_from(SCHEDULERS),
+    stop=st.integers(1, 5),
+)
+def test_any_mix_ends_with_the_weights_of_joined_batches(
+    tmp_path_factory, shape, loader, loss, size, counts, scheduler, stop
+):
+    data = sequences()
+    samples = [SHAPES[shape](x, y, index) for index, (x, y) in enumerate(data)]
+    batches = [list(range(at, min(at + size, len(data)))) for at in range(0, len(data), size)]
+    loaders = {
+        'config': dict(dataset=samples, batch_size=size, shuffle=False),
+        'ready': DataLoader(samples, size),
+        'batch sampler': dict(dataset=samples, batch_sampler=batches),
+        'ready batches': dict(
+            dataset=[default_collate([samples[i] for i in batch]) for batch in batches],
+            batch_size=None,
+            shuffle=False,
+        ),
+    }
+    cfg = dict(
+        work_dir=tmp_path_factory.mktemp('run'),
+        model=dict(type=Tagger),
+        loss=LOSSES[loss](),
+        train_dataloader=loaders[loader],
+        optim_wrapper=dict(optimizer=SGD, accumulative_counts=counts, clip_grad=dict(max_norm=0.4)),
+        param_scheduler=scheduler and dict(type=scheduler[0], **scheduler[1]),
+        train_cfg=dict(max_epochs=2),
+    )
+    kit.train(cfg, kit.At('after_train_iter', stop - 1, lambda runner: runner.halt('', save=True)))
+    runner = kit.train(cfg, resume=True)
+
+    model, criterion, steps = Tagger(), LOSSES[loss](), batches * 2
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+    schedule = scheduler and scheduler[0](optimizer, **scheduler[1])
+    for at in range(0, len(steps), counts):
+        points, labels = default_collate([data[i] for i in sum(steps[at : at + counts], [])])
+        criterion(model(points), labels).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.4)
+        optimizer.step()
+        optimizer.zero_grad()
+        if schedule:
+            schedule.step()
+    torch.testing.assert_close(runner.model.weight, model.weight, rtol=0, atol=1e-6)
+    assert 'WARNING' not in kit.log_of(runner)
+
+
+def as_dicts(key):
+    return [{'points': points, key: labels} for points, labels in sequences()]
+
+
+KINDS = {
+    'torch loss': dict(model=dict(type=Tagger), loss=nn.CrossEntropyLoss(), data=sequences()),
+    'summed': dict(model=dict(type=Tagger), loss=LOSSES['sum'](), data=sequences()),
+    'labels': dict(model=dict(type=WithLabels), data=as_dicts('labels')),
+    'weight': dict(model=dict(type=WithWeight), data=as_dicts('tags')),
+}
+
+
+def runner_of(kind, folder, size, counts=1):
+    keys = dict(KINDS[kind])
+    loader = dict(dataset=keys.pop('data'), batch_size=size, shuffle=False)
+    return Runner(
+        work_dir=folder,
+        train_dataloader=loader,
+        val_dataloader=loader,
+        optim_wrapper=dict(optimizer=SGD, accumulative_counts=counts),
+        train_cfg=dict(max_epochs=2),
+        **keys,
+    )
+
+
+@pytest.mark.parametrize('kind', KINDS)
+def test_accumulation_and_validation_do_not_depend_on_the_batch_size(tmp_path, kind):
+    joined, single = runner_of(kind, tmp_path / 'a', 7), runner_of(kind, tmp_path / 'b', 1, 7)
+    torch.testing.assert_close(single.train().weight, joined.train().weight, rtol=1e-6, atol=1e-6)
+    metrics = joined.val()
+    assert single.val() == pytest.approx(metrics, rel=1e-5)
+    assert set(metrics) == ({'loss', 'right'} if kind == 'labels' else {'loss'})
+
+
+def test_a_batch_with_time_first_is_weighed_by_its_samples(tmp_path):
+    def time_first(samples):
+        return [torch.stack(field, 1) for field in zip(*samples, strict=True)]
+
+    def val(size):
+        data = [(points, points[:, :3]) for points, _ in sequences()]
+        torch.manual_seed(0)
+        return Runner(
+            model=nn.Linear(4, 3),
+            work_dir=tmp_path,
+            loss=lambda output, target: (output - target).abs().mean(),
+            val_dataloader=dict(dataset=data, batch_size=size, collate_fn=time_first),
+        ).val()
+
+    assert val(13) == pytest.approx(val(14))
+
+
+class Distilling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.teacher, self.student = kit.net().eval().requires_grad_(False), kit.net().eval()
+
+    def forward(self, points):
+        return self.student(points) + self.teacher(points)
+
+
+def test_a_frozen_teacher_stays_in_eval_mode_and_a_student_that_arrived_so_trains(tmp_path):
+    runner = Runner.from_cfg(kit.config(tmp_path, model=dict(type=Distilling)))
+    runner.val()
+    model = runner.train()
+    assert (model.teacher[1].num_batches_tracked, model.student[1].num_batches_tracked) == (0, 15)
+    assert 'Staying in eval mode, as set: teacher.' in kit.log_of(runner)
+
+
+def by_hand(model, optimizer, loss_of, epochs=3):
+    for points, labels in [*DataLoader(kit.Points(), 4)] * epochs:
+
+        def closure(points=points, labels=labels):
+            optimizer.zero_grad()
+            loss = loss_of(model, points, labels)
+            loss.backward()
+            return loss
+
+        optimizer.step(closure)
+    return model
+
+
+def plain(folder, model, **keys):
+    loader = DataLoader(kit.Points(), 4)
+    return kit.config(
+        folder,
+        model=model,
+        train_dataloader=loader,
+        val_dataloader=None,
+        val_evaluator=None,
+        **keys,
+    )
+
+
+def test_lbfgs_trains_and_refuses_what_cannot_go_with_it(tmp_path):
+    model, options = nn.Linear(4, 2), dict(lr=0.1, max_iter=3)
+    twin = copy.deepcopy(model)
+    cfg = plain(tmp_path, model, optim_wrapper=dict(optimizer=dict(type='LBFGS', **options)))
+    kit.train(cfg)
+    optimizer = torch.optim.LBFGS(twin.parameters(), **options)
+    by_hand(twin, optimizer, lambda net, x, y: functional.cross_entropy(net(x), y))
+    assert torch.equal(model.weight, twin.weight)
+    cfg['optim_wrapper']['accumulative_counts'] = 2
+    with pytest.raises(ConfigError, match='LBFGS evaluates each batch many times'):
+        kit.train(cfg)
+
+
+@pytest.mark.parametrize('names', [('loss_class', 'loss_box'), ('classification', 'regression')])
+def test_a_dict_of_losses_is_summed(tmp_path, names):
+    class Detector(nn.Linear):
+        def forward(self, points, labels):
+            scores = super().forward(points)
+            terms = functional.cross_entropy(scores, labels), scores.square().mean()
+            return dict(zip(names, terms, strict=True))
+
+    model = Detector(4, 2)
+    twin = copy.deepcopy(model)
+    kit.train(plain(tmp_path, model, loss=None))
+    optimizer = torch.optim.Adam(twin.parameters(), lr=0.01)
+    by_hand(twin, optimizer, lambda net, x, y: sum(net(x, y).values()))
+    assert torch.equal(model.weight, twin.weight) and set(names) < kit.records(tmp_path)[0].keys()
+
+
+def test_a_lazy_layer_trains_and_resumes(tmp_path):
+    whole, parts = (
+        plain(tmp_path / name, dict(type='LazyLinear', out_features=2)) for name in 'ab'
+    )
+    with pytest.raises(kit.Crash):
+        kit.train(parts, kit.crash_at(7))
+    assert kit.weights(kit.train(parts, resume=True)) == kit.weights(kit.train(whole))
+
+
+def test_a_scheduler_object_steps_by_epoch_and_a_plateau_by_validation(tmp_path):
+    model = kit.net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    halving = dict(scheduler=lr_scheduler.ExponentialLR(optimizer, 0.5), by_epoch=True)
+    plateau = dict(type='torch.optim.lr_scheduler.ReduceLROnPlateau', monitor='acc', patience=0)
+    cfg = kit.config(tmp_path, model=model, optim_wrapper=optimizer)
+    cfg.update(val_evaluator=dict(type=kit.Scripted, scores=[1, 2, 0]))
+    kit.train(cfg, param_scheduler=[halving, plateau])
+    assert [record['lr'] for record in kit.records(tmp_path)[::5]] == pytest.approx([1, 0.5, 0.025])
+
+
+def test_set_epoch_reaches_a_dataset_inside_a_subset_and_a_batch_sampler(tmp_path):
+    heard = []
+
+    class Data(kit.Points):
+        def set_epoch(self, epoch):
+            heard.append(('data', epoch))
+
+    class Batches:
+        def __init__(self, dataset, batch_size):
+            self.batches = torch.arange(len(dataset)).split(batch_size)
+
+        def __iter__(self):
+            return (batch.tolist() for batch in self.batches)
+
+        def __len__(self):
+            return len(self.batches)
+
+        def set_epoch(self, epoch):
+            heard.append(('batches', epoch))
+
+    subset = torch.utils.data.Subset(Data(), range(8))
+    loader = dict(dataset=subset, batch_size=4, batch_sampler=dict(type=Batches))
+    kit.train(kit.config(tmp_path, train_dataloader=loader))
+    assert heard == [(name, epoch) for epoch in range(3) for name in ('batches', 'data')]
+
+
+def test_with_ema_an_export_and_a_later_test_use_the_validated_weights(tmp_path):
+    hooks = [dict(type='EMAHook', momentum=0.1), dict(type='ExportHook')]
+    cfg = kit.config(tmp_path, noisy=False, custom_hooks=hooks)
+    runner = kit.train(cfg, test_dataloader=cfg['val_dataloader'])
+    validated = kit.records(tmp_path, 'val')[-1]['loss']
+    assert runner.test()['loss'] == validated
+    points, labels = default_collate(list(kit.Points(8)))
+    exported = torch.export.load(tmp_path / 'model.pt2').module()
+    assert functional.cross_entropy(exported(points), labels).item() == pytest.approx(validated)
+
+
+@pytest.mark.parametrize('by_epoch', [True, False])
+@pytest.mark.parametrize('stage, step', [('after_train_iter', 6), ('before_val_iter', 10)])
+@pytest.mark.parametrize('workers', [0, 1])
+def test_ctrl_c_can_be_caught_and_train_goes_on_exactly(tmp_path, by_epoch, stage, step, workers):
+    keys = dict(by_epoch=by_epoch, workers=workers, custom_hooks=[dict(type='EMAHook')])
+    runner = Runner.from_cfg(kit.config(tmp_path / 'a', **keys))
+    press = runner.register_hook(kit.signal_at(stage, step, signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        runner.train()
+    runner.unregister_hook(press)
+    torch.rand(3)  # as another cell would
+    runner.train()
+    whole = kit.train(kit.config(tmp_path / 'b', **keys))
+    assert kit.weights(runner) == kit.weights(whole)
+    losses = [[r['loss'] for r in kit.records(tmp_path / name, 'val')] for name in 'ab']
+    assert losses[0] == losses[1]
+
+
+def test_two_runners_that_are_built_first_each_give_their_seeds_result(tmp_path):
+    configs = [kit.config(tmp_path / str(seed), randomness=dict(seed=seed)) for seed in (1, 2)]
+    runners = [Runner.from_cfg(cfg) for cfg in configs]
+    for runner in runners:
+        runner.train()
+    assert list(map(kit.weights, runners)) == [kit.weights(kit.train(cfg)) for cfg in configs]
