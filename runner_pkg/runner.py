@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from mmengine.hooks import Hook
@@ -12,12 +13,13 @@ from torch import nn
 
 from runner_pkg.builders.hooks import build_hook
 from runner_pkg.builders.parts import RunnerParts
-from runner_pkg.compat.hooks import keeping_averages
+from runner_pkg.builders.prediction import build_predict_loader, predictions_path
+from runner_pkg.compat.hooks import averaged_weights, keeping_averages
 from runner_pkg.config.settings import Settings
 from runner_pkg.config.text import RunConfig, copy_tree
 from runner_pkg.devices import rng
 from runner_pkg.devices.turns import Turn
-from runner_pkg.distributed.wrappers import is_sharded
+from runner_pkg.distributed.wrappers import broadcast_state, is_sharded
 from runner_pkg.engine.checkpoints import Checkpoints
 from runner_pkg.engine.context import RunContext
 from runner_pkg.engine.dispatch import Dispatcher
@@ -28,6 +30,7 @@ from runner_pkg.errors import InputError, RunError
 from runner_pkg.filesystem import lock
 from runner_pkg.logs.redact import redact
 from runner_pkg.loops.evaluation import EvalLoop
+from runner_pkg.loops.prediction import write_predictions
 from runner_pkg.models.modes import evaluating
 from runner_pkg.registry import RUNNERS
 from runner_pkg.state.parts.base import Stateful
@@ -52,7 +55,7 @@ class Runner(RunnerParts):
     ) -> None:
         timeline = Timeline()  # first, so that start-up is on it
         super().__init__(Settings(cfg, {'model': model, 'work_dir': work_dir, **keys}), timeline)
-        self.phase: str | None = None  # 'train', 'val' or 'test': the newest call from outside
+        self.phase: str | None = None  # the newest of train, val, test and predict from outside
         self._running = self._evaluating_aside = False
         self._training: Training | None = None
         context = self._context = RunContext(
@@ -115,6 +118,23 @@ class Runner(RunnerParts):
 
     def test(self) -> dict[str, Any]:
         return self._evaluate('test')
+
+    def predict(self, dataloader: Any = None, output: str | os.PathLike[str] | None = None) -> Path:
+        """Write the outputs for `dataloader`, or `predict_dataloader`, and return the file."""
+        if self._running:
+            raise RunError('predict() cannot be called from a hook.')
+        with self._run('predict'), self.stopper.catching_signals():
+            loader = build_predict_loader(dataloader, self.settings, self.learner, self.seed)
+            path = predictions_path(output, self.folder.path)
+            with keeping_averages(self.hooks):
+                self.call_hook('before_run')
+            self._start.for_evaluation()
+            with averaged_weights(self.hooks), evaluating(self.learner.module):
+                broadcast_state(self.learner.module, only_buffers=True)
+                count = write_predictions(self.step, loader, path, self.stopper.agree)
+            self.logger.info(f'Wrote {count:,} predictions to {path}')
+            self.call_hook('after_run')
+        return path
 
     def _evaluate(self, phase: str) -> dict[str, Any]:
         if self._running:

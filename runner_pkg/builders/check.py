@@ -168,6 +168,7 @@ class _Check:
             return loops.counts_epochs(self.settings.get('train_cfg'))
 
     def loops(self) -> None:
+        self._loader('predict_dataloader')
         for phase in ('train', 'val', 'test'):
             cfg = self.settings.get(f'{phase}_cfg')
             if isinstance(cfg, Mapping):

@@ -13,6 +13,7 @@ COMMANDS = {
     'init': 'write a small starter project',
     'train': 'train from a config',
     'test': 'evaluate a checkpoint',
+    'predict': "write a checkpoint's outputs for unlabelled data",
     'profile': 'ask a running job to profile its next steps',
     'time': 'time the model and the loader apart',
     'tune': 'try the suggested speed-ups and keep those that win',

@@ -21,6 +21,7 @@ KEYS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(
         ('activation_checkpointing', 'efficient_conv_bn_eval', 'freeze'), (list, tuple, str)
     ),
+    'predict_dataloader': _ANY,
     'custom_hooks': (list, tuple),
     'resume': (bool, *_PATH),
     'sync_bn': (bool, str),

@@ -115,14 +115,14 @@ class Start:
         trust = bool(context.settings.get('trust_checkpoint'))
         content = weights.read_on_all_ranks(source, trust=trust)
         context.call_hook('after_load_checkpoint', checkpoint=content)
-        whole = phase == 'test'
         weights.load_matching(
             learner.module,
             content['state_dict'],
             source,
             context.logger,
             strict=strict,
-            whole=whole,
+            whole=phase in ('test', 'predict'),
+            adapter=content.get('adapter_config'),
         )
         wanted = loss_state(learner)
         if phase == 'train':  # a new run takes what the loss has learned, but counts anew

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,22 @@ from runner_pkg.hooks.base import Hook, RunnerLike, learner_of
 from runner_pkg.models.side_pass import arguments_for, bare_model, require_whole, undisturbed
 from runner_pkg.models.tensor_call import TensorCall, only_tensors
 from runner_pkg.registry import HOOKS
+from runner_pkg.state.sources import HUB_FILES
 
-_DEFAULT_PATHS = {'export': 'model.pt2', 'trace': 'model.pt', 'script': 'model.pt'}
+_DEFAULT_PATHS = {
+    'export': 'model.pt2',
+    'trace': 'model.pt',
+    'script': 'model.pt',
+    'pretrained': 'pretrained',
+}
 Tensors = tuple[torch.Tensor, ...]
+
+
+def _is_free_or_a_model(folder: Path) -> bool:
+    if not folder.is_dir():
+        return False
+    names = {each.name for each in folder.iterdir()}
+    return not names or bool(names & set(HUB_FILES))
 
 
 @HOOKS.register_module()
@@ -28,6 +42,7 @@ class ExportHook(Hook):
 
     The file gets its name only once it has loaded and matched the model's outputs, with
     `dynamic_batch` at two batch sizes. `omit` names keys of a dict batch not to pass on.
+    `format='pretrained'` writes the folder of the model's own `save_pretrained` instead.
     """
 
     # After the hooks that load the best weights when training ends.
@@ -61,11 +76,21 @@ class ExportHook(Hook):
         self._timestamp = runner.timestamp
         path = Path(runner.work_dir, self.path).absolute()
         make_folder('path', path.parent)
-        if path.is_dir():
+        if self.format == 'pretrained':
+            model = bare_model(learner_of(runner))
+            if not hasattr(model, 'save_pretrained'):
+                raise ConfigError(
+                    "ExportHook: format='pretrained' needs a model with save_pretrained, and "
+                    f'{type(model).__name__} has none.'
+                )
+            holds_the_run = Path(runner.work_dir).resolve().is_relative_to(path.resolve())
+            if holds_the_run or (path.exists() and not _is_free_or_a_model(path)):
+                raise ConfigError(f'ExportHook: {path} holds other things. Give a new folder.')
+        elif path.is_dir():
             raise ConfigError(f'ExportHook: path must name a file, and {path} is a folder.')
 
     def before_train_iter(self, runner: RunnerLike, batch_idx: int, data_batch: Any = None) -> None:
-        if self._batch is None and comm.rank() == 0:
+        if self._batch is None and comm.rank() == 0 and self.format != 'pretrained':
             self._batch = data_batch
             with self.never_fatal(runner, 'copy the first batch'):
                 self._batch = copy.deepcopy(data_batch)
@@ -77,6 +102,10 @@ class ExportHook(Hook):
         averaged = averaged_weights(getattr(runner, 'hooks', ()))
         with self.never_fatal(runner, f'export the model to {path}'), averaged, undisturbed(model):
             require_whole(model)
+            if self.format == 'pretrained':
+                self._save_pretrained(model, runner.train_dataloader, path)
+                runner.logger.info(f'Saved the model to {path}, for from_pretrained.')
+                return
             # A run that is resumed at its end sees no batch.
             batch = next(iter(runner.train_dataloader)) if self._batch is None else self._batch
             args, kwargs = arguments_for(learner_of(runner), batch)
@@ -108,13 +137,27 @@ class ExportHook(Hook):
             loaded = self._save_and_load(call, with_size(size), batched, str(aside))
             for each in (size, size + 1) if self.dynamic_batch else (size,):
                 self._check(loaded(*with_size(each)), call(*with_size(each)), each)
-            if path.exists():  # an earlier run's, as precious as its checkpoints
-                earlier = path.parent / f'before_{self._timestamp}'
-                earlier.mkdir(exist_ok=True)
-                os.replace(path, earlier / path.name)
-            os.replace(aside, path)
+            self._put_in_place(aside, path)
         finally:
             aside.unlink(missing_ok=True)
+
+    def _save_pretrained(self, model: Any, loader: object, path: Path) -> None:
+        """With the tokenizer of the loader's collator, so that the folder is all one needs."""
+        aside = path.with_name(f'part-{path.name}')
+        tokenizer: Any = getattr(getattr(loader, 'collate_fn', None), 'tokenizer', None)
+        try:
+            for part in (model, tokenizer) if hasattr(tokenizer, 'save_pretrained') else (model,):
+                part.save_pretrained(aside)
+            self._put_in_place(aside, path)
+        finally:
+            shutil.rmtree(aside, ignore_errors=True)
+
+    def _put_in_place(self, aside: Path, path: Path) -> None:
+        if path.exists():  # an earlier run's, as precious as its checkpoints
+            earlier = path.parent / f'before_{self._timestamp}'
+            earlier.mkdir(exist_ok=True)
+            os.replace(path, earlier / path.name)
+        os.replace(aside, path)
 
     def _save_and_load(
         self, call: TensorCall, example: Tensors, batched: list[bool], file: str

@@ -65,6 +65,15 @@ class Feeder:
             f"'labels' or 'target', but the loader gave a {type(batch).__name__}{size}."
         )
 
+    def inputs(self, batch: Any, *, own_loss: bool) -> Any:
+        """For a prediction. The batch may have a target or not."""
+        if own_loss or not isinstance(batch, (list, tuple, Mapping)):
+            return self.arguments(batch)
+        if isinstance(batch, Mapping):
+            return self._inputs_by_name({k: v for k, v in batch.items() if k not in TARGET_KEYS})
+        nested = isinstance(batch[0], list | tuple | Mapping)
+        return batch[0] if nested or self._required == 1 else batch[: self._required]
+
     def _inputs_by_name(self, fields: dict[str, Any]) -> Any:
         if self._any_name or fields.keys() & self._names:
             return self.arguments(fields)

@@ -17,6 +17,7 @@ from runner_pkg.errors import ConfigError
 from runner_pkg.logs import names
 from runner_pkg.loops.feeding import Feeder
 from runner_pkg.loops.plain_model import (
+    as_predictions,
     as_samples,
     call_model,
     named_losses,
@@ -130,6 +131,14 @@ class Step:
         samples = as_samples(output, prediction, target, count) if samples_wanted else []
         weighed = {name: [(torch.as_tensor(value), weight)] for name, value in values.items()}
         return Evaluated(samples, output, weighed)
+
+    def predict(self, batch: Any) -> list[dict[str, Any]]:
+        """For each sample of a batch that needs no target: `pred`, and what names the sample."""
+        module: Any = self.learner.module
+        if hasattr(module, 'test_step'):
+            return [{'pred': each} for each in _split_losses(module.test_step(batch)).samples]
+        inputs = self.feeder.inputs(self.on_device(batch), own_loss=self.learner.loss is None)
+        return as_predictions(call_model(module, inputs), batch, count_samples(inputs) or 1)
 
     @property
     def feeder(self) -> Feeder:

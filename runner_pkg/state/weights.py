@@ -1,35 +1,34 @@
-"""Putting weights into a model, from a checkpoint, a state dict, safetensors, a URL or a hub."""
+"""Putting weights into a model, from a checkpoint, a state dict, safetensors or an adapter."""
 
-import glob
-import hashlib
 import json
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import torch
-from mmengine import fileio
 from torch import nn
 
 from runner_pkg.compat.modules import with_layer_versions
 from runner_pkg.distributed import comm, wrappers
 from runner_pkg.errors import CheckpointError, InputError, a_few
-from runner_pkg.filesystem import files
 from runner_pkg.logs.redact import redact_text
-from runner_pkg.state import catalog, reading
+from runner_pkg.state import key_names, reading
 from runner_pkg.state.plain import revive
+from runner_pkg.state.sources import ADAPTER_CONFIG, ADAPTER_FILES, HUB_FILES, fetch
 
-_HUB_FILES = ('model.safetensors', 'model.safetensors.index.json', 'pytorch_model.bin')
-_WRAPPER_PREFIXES = ('module.', '_orig_mod.')
+# With another value of one of these, the same adapter weights compute something else.
+_ADAPTER_SCALES = ('r', 'lora_alpha', 'use_rslora', 'use_dora', 'rank_pattern', 'alpha_pattern')
 
 
 def read_weights(source: str, *, trust: bool) -> dict[str, Any]:
     """A checkpoint dict, with the weights under `state_dict` whatever the file had."""
     try:
-        path = _fetch(source)
+        path = _file_in(fetch(source))
         content = _read(path, trust)
+        if path.name in ADAPTER_FILES and path.with_name(ADAPTER_CONFIG).exists():
+            adapter = json.loads(path.with_name(ADAPTER_CONFIG).read_bytes())
+            return {'state_dict': content, 'adapter_config': adapter}
     except Exception as error:
         reason = str(error).strip().split('\n')[0]
         known = isinstance(error, CheckpointError | InputError)
@@ -59,11 +58,17 @@ def read_on_all_ranks(source: str, *, trust: bool) -> dict[str, Any]:
     return result
 
 
+def _file_in(path: Path) -> Path:
+    """Of a folder that transformers or peft saved."""
+    if not path.is_dir() or (path / reading.SHARDED_INDEX).exists():
+        return path
+    for name in HUB_FILES:
+        if (path / name).exists():
+            return path / name
+    raise InputError(f'{path} is a folder with none of: {", ".join(HUB_FILES)}.')
+
+
 def _read(path: Path, trust: bool) -> Any:
-    if path.is_dir() and not (path / reading.SHARDED_INDEX).exists():
-        path = next((path / name for name in _HUB_FILES if (path / name).exists()), path)
-        if path.is_dir():
-            raise InputError(f'{path} is a folder with none of: {", ".join(_HUB_FILES)}.')
     if path.name.lower().endswith('.index.json'):
         parts = sorted(set(json.loads(path.read_bytes())['weight_map'].values()))
         return {k: v for part in parts for k, v in _read(path.parent / part, trust).items()}
@@ -83,63 +88,6 @@ def _is_safetensors(path: Path) -> bool:
     with open(path, 'rb') as file:
         head = file.read(9)
     return head[8:] == b'{' and head[5:8] == bytes(3)  # the header's length, then its JSON
-
-
-def _fetch(source: str) -> Path:
-    if source.startswith('hf://'):
-        return _from_hub(source.removeprefix('hf://'))
-    if '://' not in source:
-        path = Path(source).expanduser()
-        if path.name == catalog.POINTER:
-            return catalog.follow(path)
-        # A run that starts from a checkpoint in its own work_dir sets that file aside.
-        aside = [] if path.exists() else path.parent.glob(f'before_*/{glob.escape(path.name)}')
-        return max(aside, default=path)
-    name = f'{hashlib.sha256(source.encode()).hexdigest()[:12]}-{Path(urlsplit(source).path).name}'
-    path = Path(torch.hub.get_dir(), 'checkpoints', name)
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if source.startswith(('http://', 'https://', 'file://')):
-            torch.hub.download_url_to_file(source, str(path), progress=False)
-        else:
-            with files.replacing(path) as file:
-                file.write(fileio.get(source))
-    return path
-
-
-def _from_hub(name: str) -> Path:
-    """`owner/model`, with an optional `@revision` and `/file`."""
-    try:
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError
-    except ImportError:
-        raise InputError('hf:// names need the hub client: pip install huggingface_hub') from None
-    parts = name.split('/')
-    repo, _, revision = '/'.join(parts[:2]).partition('@')
-    wanted = ['/'.join(parts[2:])] if parts[2:] else _HUB_FILES
-    for filename in wanted:
-        try:
-            path = Path(hf_hub_download(repo, filename, revision=revision or None))
-        except EntryNotFoundError:
-            continue
-        if filename.endswith('.index.json'):
-            for part in set(json.loads(path.read_bytes())['weight_map'].values()):
-                hf_hub_download(repo, part, revision=revision or None)
-        return path
-    raise InputError(f'hf://{repo} has none of: {", ".join(wanted)}.')
-
-
-def _renamed(weights: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
-    """The keys under whichever prefix rule matches the model best."""
-    own = model.state_dict().keys()
-    options: list[dict[str, Any]] = [dict(weights)]
-    for prefix in _WRAPPER_PREFIXES * 2:
-        options.append({key.removeprefix(prefix): value for key, value in options[-1].items()})
-    base = getattr(model, 'base_model_prefix', None)  # transformers' name for the trunk
-    if base:
-        options.append({f'{base}.{key}': value for key, value in weights.items()})
-        options.append({key.removeprefix(f'{base}.'): value for key, value in weights.items()})
-    return max(options, key=lambda option: len(option.keys() & own))
 
 
 def _misfits(model: nn.Module, weights: Mapping[str, Any]) -> list[str]:
@@ -170,17 +118,23 @@ def load_matching(
     *,
     strict: bool = False,
     whole: bool = False,
+    adapter: Mapping[str, Any] | None = None,
 ) -> None:
     """Load what fits. A layer of another shape, such as a new head, keeps its fresh weights.
 
-    `whole` refuses to leave any parameter fresh, and `strict` refuses any difference.
+    `whole` refuses to leave any parameter fresh, and `strict` refuses any difference. `adapter`
+    is the config of a file that has only an adapter, and so lacks none of the frozen base.
     """
     source = redact_text(source)
-    renamed = _renamed(weights, model)
+    if adapter is not None:
+        _check_adapter(model, adapter, source)
+    renamed = key_names.renamed(weights, model)
     mismatched = _misfits(model, renamed)
     fitting = {key: value for key, value in renamed.items() if key not in mismatched}
     missing, unexpected = _load(model, fitting, weights)
     missing = [key for key in missing if key not in mismatched]
+    if adapter is not None:
+        missing = [key for key in missing if getattr(model, 'active_adapter', '') in key.split('.')]
     count = len(fitting) - len(unexpected)
     if count <= 0:
         raise InputError(
@@ -200,8 +154,23 @@ def load_matching(
     say('\n  '.join([f'Loaded {count} tensors from {source}.', *notes]))
 
 
+def _check_adapter(model: nn.Module, saved: Mapping[str, Any], source: str) -> None:
+    own = getattr(model, 'active_peft_config', None)
+    if own is None:
+        raise InputError(
+            f'load_from: {source} holds an adapter, and the model has none. Build the model with '
+            "type='peft.get_peft_model'."
+        )
+    for key in _ADAPTER_SCALES:
+        if key in saved and (saved[key] or None) != (getattr(own, key, None) or None):
+            raise InputError(
+                f'load_from: the adapter in {source} has {key}={saved[key]}, and the model '
+                f'{key}={getattr(own, key, None)}. Set it as in the file.'
+            )
+
+
 def load_exactly(model: nn.Module, weights: Mapping[str, Any], path: Path) -> None:
-    renamed = _renamed(weights, model)
+    renamed = key_names.renamed(weights, model)
     wrong = _misfits(model, renamed) or sum(_load(model, renamed, weights), [])
     if wrong:
         raise CheckpointError(

@@ -8,6 +8,8 @@ from mmengine.evaluator import BaseMetric
 from torch.utils.data import DataLoader
 
 from runner_pkg import Runner
+from runner_pkg.errors import InputError
+from runner_pkg.state import sources
 
 pytestmark = [pytest.mark.slow, pytest.mark.cuda_build]
 IN_ORDER = dict(shuffle=False)
@@ -177,3 +179,52 @@ def test_a_detector_trains_on_its_dict_of_losses_and_a_metric_gets_its_boxes(tmp
     expected = model.eval()([image for image, _ in samples[:2]])
     torch.testing.assert_close([each['pred'] for each in metric.seen[:2]], expected)
     torch.testing.assert_close([each['target'] for each in metric.seen], [target] * 4)
+
+
+def test_an_exported_adapter_loads_in_peft_and_with_load_from(tmp_path):
+    import peft
+    import transformers
+
+    name = 'distilbert/distilbert-base-uncased'
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    samples = [dict(tokenizer(each), label=index % 2) for index, each in enumerate(SENTENCES)]
+    collate = transformers.DataCollatorWithPadding(tokenizer)
+    loader = DataLoader(samples, 6, collate_fn=collate)
+
+    def base():
+        return transformers.AutoModelForSequenceClassification.from_pretrained(name)
+
+    def runner_of(folder, alpha=16, **settings):
+        lora = peft.LoraConfig(task_type='SEQ_CLS', lora_alpha=alpha, target_modules=['q_lin'])
+        model = peft.get_peft_model(base(), lora)
+        return Runner(model, tmp_path / folder, device='cpu', test_dataloader=loader, **settings)
+
+    runner = runner_of(
+        'run',
+        train_dataloader=loader,
+        optim_wrapper=dict(optimizer=dict(type='Adam', lr=0.01)),
+        train_cfg=dict(max_epochs=1),
+        default_hooks=dict(checkpoint=None),
+        custom_hooks=[dict(type='ExportHook', format='pretrained')],
+    )
+    runner.train()
+    expected, folder = runner.test()['loss'], str(tmp_path / 'run/pretrained')
+    reloaded = peft.PeftModel.from_pretrained(base(), folder).eval()
+    assert reloaded(**collate(samples)).loss.item() == pytest.approx(expected, rel=1e-5)
+    assert transformers.AutoTokenizer.from_pretrained(folder)('dull') == tokenizer('dull')
+    assert runner_of('again', load_from=folder).test()['loss'] == expected
+    with pytest.raises(InputError, match='lora_alpha=16, and the model lora_alpha=8'):
+        runner_of('other', alpha=8, load_from=folder).test()
+    with pytest.raises(InputError, match='holds an adapter, and the model has none'):
+        Runner(base(), tmp_path / 'bare', device='cpu').load_checkpoint(folder)
+
+
+def test_torchvision_names_lead_to_its_own_urls(monkeypatch):
+    from torchvision.models import ResNet50_Weights
+
+    monkeypatch.setattr(sources, '_download', lambda url: url)
+    assert sources.fetch('torchvision://resnet50') == ResNet50_Weights.IMAGENET1K_V1.url
+    newer = sources.fetch('torchvision://resnet50.IMAGENET1K_V2')
+    assert newer == ResNet50_Weights.IMAGENET1K_V2.url
+    with pytest.raises(InputError, match='Did you mean'):
+        sources.fetch('torchvision://resnet5O')

@@ -1,5 +1,7 @@
 """Two ranks give what one process gives with their batches joined."""
 
+import json
+
 import pytest
 import torch
 
@@ -60,3 +62,28 @@ def test_a_stream_that_all_ranks_repeat_is_reported(job, divided):
         train_cfg=dict(by_epoch=False, max_iters=3),
     ).run(2)
     assert ('every rank began with the same batch' in done.output()) != divided
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    'data',
+    [
+        loader(4, size=11),
+        loader(4, size=2),
+        dict(
+            loader(2, size=11),
+            sampler=dict(type='torch.utils.data.DistributedSampler', shuffle=False),
+        ),
+        dict(dataset=dict(type='PointStream', divided=False), batch_size=5),
+    ],
+)
+def test_three_ranks_predict_in_the_order_of_one_process(job, data):
+    checkpoint = job(train_cfg=dict(max_epochs=1)).run(1).work_dir / 'epoch_1.pth'
+    results = []
+    for ranks, cfg in ((1, {**data, 'sampler': None}), (3, data)):
+        cfg = {key: value for key, value in cfg.items() if value is not None}
+        done = job(predict_dataloader=cfg).run(ranks, checkpoint, command='predict')
+        lines = (done.run_dir / 'predictions.jsonl').read_text().splitlines()
+        results.append([json.loads(line) for line in lines])
+    assert len(results[0]) == data['dataset'].get('size', 32)
+    torch.testing.assert_close(*results, rtol=0, atol=1e-6)

@@ -1,5 +1,7 @@
 import functools
 import http.server
+import json
+import os
 import threading
 
 import pytest
@@ -109,3 +111,63 @@ def test_a_starting_file_that_the_run_set_aside_is_still_found(tmp_path):
     with pytest.raises(kit.Crash):
         kit.train(cfg, kit.crash_at(2))
     assert 'Loaded 9 tensors' in kit.log_of(kit.train(cfg, resume='auto'))
+
+
+class Twin(torch.nn.Module):
+    """With `wrap`, its parts are inside DataParallel and torch.compile."""
+
+    def __init__(self, wrap=False):
+        super().__init__()
+        stem, head = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+        self.stem = torch.nn.DataParallel(stem) if wrap else stem
+        self.head = torch.compile(head, backend='eager') if wrap else head
+        self.LayerNorm, self.gamma = torch.nn.LayerNorm(2), torch.nn.Parameter(torch.rand(2))
+        torch.nn.init.normal_(self.LayerNorm.weight)
+
+
+def assert_loads(tmp_path, source, saved, model):
+    Runner(model, tmp_path / 'run', device='cpu').load_checkpoint(source, strict=True)
+    torch.testing.assert_close(list(model.parameters()), list(saved.parameters()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize('wrapped', ['file', 'model'])
+def test_keys_match_whatever_part_is_wrapped_and_under_berts_old_names(tmp_path, wrapped):
+    saved = Twin(wrapped == 'file')
+    state = {
+        key.replace('Norm.weight', 'Norm.gamma').replace('Norm.bias', 'Norm.beta'): value
+        for key, value in saved.state_dict().items()
+    }
+    torch.save(state, tmp_path / 'w.pt')
+    assert_loads(tmp_path, tmp_path / 'w.pt', saved, Twin(wrapped == 'model'))
+
+
+def test_a_folder_of_sharded_bin_files_loads(tmp_path):
+    saved = Twin()
+    for key, value in saved.state_dict().items():
+        torch.save({key: value}, tmp_path / f'{key}.bin')
+    index = {'weight_map': {key: f'{key}.bin' for key in saved.state_dict()}}
+    (tmp_path / 'pytorch_model.bin.index.json').write_text(json.dumps(index))
+    assert_loads(tmp_path, tmp_path, saved, Twin())
+
+
+def test_a_url_is_fetched_again_only_when_its_file_has_changed(tmp_path, monkeypatch):
+    monkeypatch.setenv('TORCH_HOME', str(tmp_path / 'cache'))
+    monkeypatch.setenv('no_proxy', '127.0.0.1')
+    path, first, second = tmp_path / 'w.pt', Twin(), Twin()
+
+    def publish(model, time):
+        torch.save(model.state_dict(), path)
+        os.utime(path, (time, time))
+
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(('127.0.0.1', 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f'http://127.0.0.1:{server.server_port}/w.pt'
+        for served, time, expected in ((first, 1, first), (second, 1, first), (second, 9, second)):
+            publish(served, time)
+            assert_loads(tmp_path, url, expected, Twin())
+        path.unlink()
+        runner = Runner(Twin(), tmp_path / 'later', device='cpu')
+        runner.load_checkpoint(url)
+        server.shutdown()
+    assert runner.model.gamma.equal(second.gamma) and 'an earlier download' in kit.log_of(runner)

@@ -1,0 +1,39 @@
+"""What `predict()` reads, and where it writes."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from runner_pkg.builders.data import build_loader
+from runner_pkg.config.settings import Settings
+from runner_pkg.data.sharding import sharded
+from runner_pkg.distributed import comm
+from runner_pkg.distributed.wrappers import is_sharded
+from runner_pkg.errors import ConfigError, InputError
+from runner_pkg.filesystem.outputs import make_folder
+from runner_pkg.models.learner import Learner
+
+
+def build_predict_loader(given: Any, settings: Settings, learner: Learner, seed: int) -> Any:
+    cfg = settings.get('predict_dataloader') if given is None else given
+    if cfg is None:
+        raise settings.missing('predict_dataloader', 'predict()')
+    if is_sharded(learner.model):
+        raise ConfigError('fsdp: predict() needs the whole model on each rank. Set fsdp=False.')
+    with settings.at('predict_dataloader'):
+        loader = build_loader(cfg, seed, training=False, plain=not learner.has_own_step)
+        return sharded(loader, seed, training=False)
+
+
+def predictions_path(output: str | os.PathLike[str] | None, run_folder: Path) -> Path:
+    """It never replaces a file. Rank 0 looks, since it is the one that writes."""
+    if output is None:
+        count = len(list(run_folder.glob('predictions*.jsonl')))
+        output = run_folder / f'predictions{f"_{count + 1}" if count else ""}.jsonl'
+    path = Path(output).expanduser()
+    path, taken = comm.broadcast((path, path.exists()))
+    if taken:
+        raise InputError(f'output: {path} exists. Remove it, or give another name.')
+    if comm.rank() == 0:
+        make_folder('output', path.absolute().parent)
+    return path
