@@ -1,5 +1,6 @@
 """Our registries, each a child of mmengine's, and the rule by which a name finds its class."""
 
+import re
 from collections.abc import Mapping
 from importlib import import_module
 from types import CodeType
@@ -15,6 +16,8 @@ from runner_pkg.errors import ConfigError
 
 SCOPE = 'runner_pkg'
 _ALL: list[Registry] = []
+# What builds a part from its config, in mmengine, mmcv and the OpenMMLab packages.
+_BUILDERS = re.compile(r'build(_\w+_(layer|cfg)|_(backbone|neck|head|loss|model|dataset))?')
 
 
 class _Registry(Registry):  # type: ignore[misc]
@@ -169,7 +172,7 @@ def _builds_its_own_parts(target: Any) -> bool:
 def _reads_configs(code: object) -> bool:
     if not isinstance(code, CodeType):
         return False
-    builds = any(name == 'build' or name.startswith('build_') for name in code.co_names)
+    builds = any(map(_BUILDERS.fullmatch, code.co_names))
     return builds or 'type' in code.co_consts or any(map(_reads_configs, code.co_consts))
 
 

@@ -87,10 +87,8 @@ def build_learner(settings: Settings, device: torch.device, *, distributed: bool
         if loss is not None and learner.has_own_step and not settings.get('custom_step'):
             raise ConfigError(f'{type(learner.module).__name__}.train_step makes its own loss.')
     if settings.get('freeze'):
-        learner.frozen_by_config = {p for p in learner.module.parameters() if p.requires_grad}
         with settings.at('freeze'):
             freeze(learner.module, settings['freeze'])
-        learner.frozen_by_config -= {p for p in learner.module.parameters() if p.requires_grad}
     return learner
 
 

@@ -213,6 +213,11 @@ class RunnerParts(ABC):
                 with self.settings.at('param_scheduler'):
                     schedulers = build_schedulers(cfg, self.optim_wrapper, self.train_loop, warn)
             self.param_schedulers = schedulers
+            waits = any(getattr(each, 'need_val_args', False) for each in self.learner.schedulers)
+            if waits and self.settings.get('val_dataloader') is None:
+                self._warn_of_idle(
+                    'param_scheduler', 'it steps after a validation: add a val_dataloader.'
+                )
         return self.learner.param_schedulers
 
     @param_schedulers.setter

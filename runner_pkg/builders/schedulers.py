@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mmengine.optim import OptimWrapper, OptimWrapperDict
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
 
 from runner_pkg.compat.optim import Scheduler, accumulation
 from runner_pkg.config.signatures import arguments_in, arguments_of, find_class
@@ -19,7 +19,7 @@ from runner_pkg.registry import PARAM_SCHEDULERS, known_names, resolved
 # What a config says beside a torch scheduler's own arguments.
 OUR_KEYS = ('by_epoch', 'monitor')
 # The arguments that say how long a schedule is.
-_LENGTHS = ('T_max', 'total_steps', 'total_iters', 'num_training_steps', 'end')
+_LENGTHS = ('T_max', 'total_steps', 'total_iters', 'num_training_steps', 'num_warmup_steps', 'end')
 
 
 def is_torchs(cfg: Mapping[str, Any]) -> bool:
@@ -70,12 +70,17 @@ def _build(
         length, unit = math.ceil(loop.max_iters / accumulation(wrapper)), 'updates'
     else:
         length, unit = loop.max_iters, 'steps'
-    for key in _LENGTHS:
-        if isinstance(cfg.get(key), int) and cfg[key] > length:
-            warn(
-                f'{key}={cfg[key]}, but the run has {length} {unit}, so it ends '
-                f'before this schedule does. Set {key}={length}, or train longer.'
-            )
+    for remark in _misfits(cfg, length, unit):
+        warn(remark)
+    if (
+        unit == 'updates'
+        and 'by_epoch' not in cfg
+        and 1 < cfg.get('T_max', 0) == loop.max_epochs < length
+    ):
+        warn(
+            f'T_max={loop.max_epochs} counts updates, and the run has {length}. If it is meant as '
+            'epochs, set by_epoch=True; if not, by_epoch=False.'
+        )
     if not torchs:
         return PARAM_SCHEDULERS.build(
             resolved(PARAM_SCHEDULERS, {'end': length, **cfg}),
@@ -89,8 +94,31 @@ def _build(
             f'{type(scheduler).__name__} was made for another optimizer. Give that very object as '
             'optim_wrapper.'
         )
+    if isinstance(scheduler, OneCycleLR) and scheduler.total_steps < length:
+        raise ConfigError(
+            f'OneCycleLR fails after its {scheduler.total_steps} steps, and the run has {length} '
+            f'{unit}. Set total_steps={length}.'
+        )
     wrapper.base_param_settings = None  # it would be logged as `base_lr`, and never move
     return TorchSchedule(scheduler, cfg.get('by_epoch', False), cfg.get('monitor', 'loss'))
+
+
+def _misfits(cfg: Mapping[str, Any], length: int, unit: str) -> list[str]:
+    """A warning for each argument that makes the schedule outlast the run."""
+    lengths = {key: cfg[key] for key in _LENGTHS if isinstance(cfg.get(key), int)}
+    if not cfg.get('total_steps') and cfg.get('epochs') and cfg.get('steps_per_epoch'):
+        total = cfg['epochs'] * cfg['steps_per_epoch']
+        if total > length:
+            return [
+                f'epochs and steps_per_epoch make {total}, but the run has {length} {unit}, so it '
+                f'ends before this schedule does. Set total_steps={length} in their place.'
+            ]
+    return [
+        f'{key}={value}, but the run has {length} {unit}, so it ends before this schedule does. '
+        f'Set {key} to {length} or less, or train longer.'
+        for key, value in lengths.items()
+        if value > length
+    ]
 
 
 def _torch_scheduler(cfg: Mapping[str, Any], wrapper: OptimWrapper, length: int) -> Any:

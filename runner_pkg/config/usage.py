@@ -19,6 +19,10 @@ HOMES = {
     'num_workers': 'train_dataloader.num_workers',
     'optimizer': 'optim_wrapper.optimizer',
     'lr': 'optim_wrapper.optimizer.lr',
+    'scheduler': 'param_scheduler',
+    'lr_scheduler': 'param_scheduler',
+    'gradient_accumulation_steps': 'optim_wrapper.accumulative_counts',
+    'accumulate_grad_batches': 'optim_wrapper.accumulative_counts',
     'clip_grad': 'optim_wrapper.clip_grad',
     'accumulative_counts': 'optim_wrapper.accumulative_counts',
 }

@@ -126,9 +126,13 @@ class Training:
             f'{learner.device}{ranks} for {self._loops.max_iters:,} steps, with seed '
             f'{context.seed}. Logs: {context.folder.path}'
         )
-        if learner.kept_in_eval:
-            context.logger.info(
-                f'Staying in eval mode, as set: {a_few(list(learner.kept_in_eval))}.'
+        if learner.modes.kept:
+            context.logger.info(f'Staying in eval mode, as set: {a_few(learner.modes.kept)}.')
+        if learner.modes.doubtful:
+            context.logger.warning(
+                f'Put in training mode, since it has parameters to train: '
+                f'{a_few(learner.modes.doubtful)}. To keep it in eval mode, call '
+                'requires_grad_(False) on it; to train it, call train().'
             )
 
     def _begin_timing(self) -> None:

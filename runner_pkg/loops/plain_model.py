@@ -10,6 +10,8 @@ from runner_pkg.errors import RunError
 from runner_pkg.logs.history import is_scalar
 from runner_pkg.logs.names import is_loss
 
+_TOTALS = ('total_loss', 'loss_total')
+
 
 def call_model(model: Callable[..., Any], data: Any) -> Any:
     """With `*` for a tuple and `**` for a dict."""
@@ -47,12 +49,26 @@ def loss_in(output: object) -> torch.Tensor | None:
 
 
 def _sum_of_losses(output: Mapping[str, Any]) -> torch.Tensor | None:
-    """Those named as losses; or all, as in RetinaNet's, if each is a number with a gradient."""
-    numbers = {k: v for k, v in numbers_in(output).items() if isinstance(v, torch.Tensor)}
-    terms = [value for key, value in numbers.items() if is_loss(str(key))]
-    if not terms and len(numbers) == len(output) and all(v.requires_grad for v in numbers.values()):
-        terms = list(numbers.values())
+    terms = [output[key] for key in _terms_in(output)]
     return sum(terms[1:], terms[0]) if terms else None
+
+
+def _terms_in(output: Mapping[str, Any]) -> list[str]:
+    """A total; or those named as losses; or all, as in RetinaNet's, if each has a gradient."""
+    numbers = {k: v for k, v in numbers_in(output).items() if isinstance(v, torch.Tensor)}
+    named = [key for key in numbers if key in _TOTALS][:1]
+    named = named or [key for key in numbers if is_loss(str(key))]
+    if not named and len(numbers) == len(output) and all(v.requires_grad for v in numbers.values()):
+        return list(numbers)
+    return named
+
+
+def left_out_of_the_loss(output: object) -> list[str]:
+    """Numbers that have a gradient, in a dict of losses whose sum passes over them."""
+    if not isinstance(output, Mapping) or output.keys() & {'loss', *_TOTALS}:
+        return []
+    terms, numbers = _terms_in(output), numbers_in(output)
+    return [k for k, v in numbers.items() if k not in terms and getattr(v, 'requires_grad', False)]
 
 
 def prediction_in(output: Any) -> Any:

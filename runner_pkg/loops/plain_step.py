@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from mmengine.logging import MMLogger
 from mmengine.optim import OptimWrapper, OptimWrapperDict
 
 from runner_pkg.compat.optim import accumulation, has_own_update
 from runner_pkg.distributed import comm
 from runner_pkg.distributed.wrappers import average_gradients, is_ddp
-from runner_pkg.errors import ConfigError, suggest
-from runner_pkg.loops.plain_model import call_model, named_losses
+from runner_pkg.errors import ConfigError, a_few, suggest
+from runner_pkg.loops.plain_model import call_model, left_out_of_the_loss, named_losses
 from runner_pkg.loops.steps import Step, StepContext, Values
 from runner_pkg.loops.weighing import is_summed
 from runner_pkg.models.accumulation import Weight, without_nan
@@ -30,7 +31,7 @@ class PlainStep(Step):
         super().__init__(context)
         self._compiled: Callable[..., Any] | None = None
         self._ddp = self._ddp_unused = self._needs_closure = False
-        self._ranks = 1
+        self._ranks, self._is_first = 1, True
         self._has_own_train = type(self).train is not PlainStep.train
 
     @property
@@ -99,6 +100,13 @@ class PlainStep(Step):
         values = named_losses(output)
         if values is None:
             raise self._not_a_loss(output)
+        if self._is_first:
+            self._is_first = False
+            if left_out := left_out_of_the_loss(output):
+                MMLogger.get_current_instance().warning(
+                    f"Only logged, and not minimised: {a_few(left_out)}. Put 'loss' in the name of "
+                    "each term, or return the total as 'loss'."
+                )
         return values
 
     def update(self, loss: torch.Tensor, optimizer: str = '', weight: Weight | None = None) -> None:

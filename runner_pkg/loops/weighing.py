@@ -29,6 +29,9 @@ def weight_under(loss: object, target: object) -> Weight | None:
     """For one of torch's losses. None means that the number of samples is the best there is."""
     if not isinstance(target, torch.Tensor) or _setting(loss, 'reduction', None) == 'batchmean':
         return None
+    inner = list(loss.children()) if isinstance(loss, nn.Module) else []
+    if len(inner) == 1 and isinstance(inner[0], nn.CrossEntropyLoss | nn.NLLLoss):
+        loss = inner[0]  # a wrapper that reshapes for it
     function = loss.func if isinstance(loss, partial) else loss
     over_classes = hasattr(loss, 'ignore_index') or function in (
         functional.cross_entropy,
@@ -49,9 +52,16 @@ def weight_under(loss: object, target: object) -> Weight | None:
 
 
 def predicts_next_token(model: nn.Module) -> bool:
-    """Whether it holds one of transformers' causal models, which never predict the first label."""
-    names = (kind.__name__ for module in model.modules() for kind in type(module).__mro__)
-    return any(name.endswith(('ForCausalLM', 'LMHeadModel')) for name in names)
+    """Whether it holds one of transformers' causal models, which never predict the first label.
+
+    The decoder of a model such as BART, which has `decoder_layers`, takes its labels unshifted.
+    """
+    return any(
+        kind.__name__.endswith(('ForCausalLM', 'LMHeadModel'))
+        and not hasattr(getattr(module, 'config', None), 'decoder_layers')
+        for module in model.modules()
+        for kind in type(module).__mro__
+    )
 
 
 def weight_of_labels(batch: object, *, next_token: bool) -> Weight | None:

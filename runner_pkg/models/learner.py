@@ -13,7 +13,7 @@ from torch import nn
 from runner_pkg.compat.optim import Scheduler, wrappers_of
 from runner_pkg.distributed.wrappers import unwrap
 from runner_pkg.models.accumulation import Window
-from runner_pkg.models.modes import layers_left_in_eval
+from runner_pkg.models.modes import Modes, modes_of
 
 
 @dataclass
@@ -32,19 +32,19 @@ class Learner:
     weights_loaded: bool = False
     # By the name of their optimizer, which is '' if there is one.
     windows: defaultdict[str, Window] = field(default_factory=lambda: defaultdict(Window))
-    # The layers that the user has put in eval mode for good, by their paths.
-    kept_in_eval: dict[str, nn.Module] = field(default_factory=dict)
-    frozen_by_config: set[nn.Parameter] = field(default_factory=set)
+    modes: Modes = field(default_factory=Modes)
 
     def note_modes(self) -> None:
         """Call it before changing a mode. As in mmengine, a BaseModel's `train()` decides."""
-        if self.module.training and not isinstance(self.module, BaseModel):
-            self.kept_in_eval = layers_left_in_eval(self.module, self.frozen_by_config)
+        if not isinstance(self.module, BaseModel):
+            self.modes = modes_of(self.module)
 
     def set_training(self) -> None:
         self.model.train()
-        for module in self.kept_in_eval.values():
-            module.eval()
+        # A hook may have taken a part out since.
+        for path, module in self.module.named_modules() if self.modes.kept else ():
+            if path in self.modes.kept:
+                module.eval()
 
     @property
     def module(self) -> nn.Module:

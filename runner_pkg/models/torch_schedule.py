@@ -5,8 +5,6 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from runner_pkg.errors import ConfigError
-
 
 class TorchSchedule:
     """It steps after each update, or each epoch. ReduceLROnPlateau does after each validation."""
@@ -25,11 +23,6 @@ class TorchSchedule:
     def step(self, metrics: Mapping[str, Any] | None = None) -> None:
         if isinstance(self.scheduler, ReduceLROnPlateau):
             if metrics is not None:
-                if self.monitor not in metrics:
-                    raise ConfigError(
-                        f"param_scheduler: monitor is '{self.monitor}', but validation gives "
-                        f'{", ".join(metrics) or "nothing"}.'
-                    )
                 self.scheduler.step(metrics[self.monitor])
         elif self.by_epoch or self.has_updated:
             self.scheduler.step()

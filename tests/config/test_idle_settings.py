@@ -18,6 +18,7 @@ train_dataloader = dict(dataset=dict(type='tests.kit.Points'), batch_size=4)
 optim_wrapper = dict(optimizer=dict(type='SGD', lr=lr, weight_decay=0.1))
 train_cfg = dict(max_epochs=2)
 """
+SCHEDULE = "param_scheduler = dict(type='torch.optim.lr_scheduler.%s)"
 GROUPS = 'optim_wrapper = dict(paramwise_cfg=dict(norm_decay_mult=0, custom_keys={%s}))'
 
 
@@ -59,6 +60,26 @@ def warnings_of(child, *overrides, name='child.py'):
             "param_scheduler = dict(type='torch.optim.lr_scheduler.LinearLR', total_iters=11)",
             'the run has 10 updates',
             "param_scheduler = dict(type='torch.optim.lr_scheduler.LinearLR', total_iters=10)",
+        ),
+        (
+            SCHEDULE % "OneCycleLR', max_lr=1, epochs=2, steps_per_epoch=6",
+            'Set total_steps=10',
+            SCHEDULE % "OneCycleLR', max_lr=1, total_steps=10",
+        ),
+        (
+            SCHEDULE % "CosineAnnealingLR', T_max=2",
+            'T_max=2 counts updates',
+            SCHEDULE % "CosineAnnealingLR', T_max=2, by_epoch=True",
+        ),
+        (
+            SCHEDULE % "ReduceLROnPlateau'",
+            'add a val_dataloader',
+            SCHEDULE % "ReduceLROnPlateau'" + '; val_dataloader = _base_.train_dataloader',
+        ),
+        (
+            'gradient_accumulation_steps = 2',
+            'Set optim_wrapper.accumulative_counts',
+            'gradient_accumulation_steps = 2; optim_wrapper = dict(accumulative_counts=2)',
         ),
     ],
 )
@@ -156,3 +177,15 @@ def test_a_cell_that_registers_a_class_can_run_twice(monkeypatch):
     assert registry.MODELS.get('InCell').version == 2
     with pytest.raises(KeyError, match='already registered'):
         registry.MODELS.register_module('InCell', module=Holder)
+
+
+def test_a_cycle_that_is_shorter_than_the_run_is_refused(here):
+    with pytest.raises(ConfigError, match='Set total_steps=10'):
+        warnings_of(SCHEDULE % "OneCycleLR', max_lr=1, total_steps=9")
+
+
+def test_class_weights_are_in_the_saved_config(tmp_path):
+    weight = torch.tensor([0.1, 3, 1])
+    first = Runner(kit.net(), tmp_path, loss=dict(type='CrossEntropyLoss', weight=weight))
+    saved = load_config(Path(first.log_dir, 'config.py')).loss['weight']
+    torch.testing.assert_close(saved, weight, rtol=0, atol=0)

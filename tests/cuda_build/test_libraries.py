@@ -228,3 +228,22 @@ def test_torchvision_names_lead_to_its_own_urls(monkeypatch):
     assert newer == ResNet50_Weights.IMAGENET1K_V2.url
     with pytest.raises(InputError, match='Did you mean'):
         sources.fetch('torchvision://resnet5O')
+
+
+@pytest.mark.parametrize('family', ['Bart', 'Llama'])
+def test_validation_counts_the_labels_that_a_causal_model_predicts(tmp_path, family):
+    import transformers
+
+    sizes = dict(hidden_size=16, num_attention_heads=2, num_hidden_layers=1, decoder_layers=1)
+    if family == 'Llama':
+        del sizes['decoder_layers']
+    config = getattr(transformers, f'{family}Config')(vocab_size=20, **sizes)
+    torch.manual_seed(0)
+    model, tokens = (
+        getattr(transformers, f'{family}ForCausalLM')(config),
+        torch.randint(3, 20, (3, 8)),
+    )
+    labels = tokens.masked_fill(torch.arange(8) >= torch.tensor([[2], [8], [3]]), -100)
+    samples = [dict(input_ids=x, labels=y) for x, y in zip(tokens, labels, strict=True)]
+    loss = Runner(model, tmp_path, device='cpu', val_dataloader=DataLoader(samples)).val()['loss']
+    assert loss == pytest.approx(model(input_ids=tokens, labels=labels).loss.item(), rel=1e-6)

@@ -51,7 +51,17 @@ class WithWeight(Tagger):
         return {'loss': loss, 'weight': (tags >= 0).sum()}
 
 
+class Flattening(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.CrossEntropyLoss()
+
+    def forward(self, scores, labels):
+        return self.inner(scores.transpose(1, 2).flatten(0, 1), labels.flatten())
+
+
 LOSSES = {
+    'wrapped': Flattening,
     'mean': nn.CrossEntropyLoss,
     'sum': partial(nn.CrossEntropyLoss, reduction='sum'),
     'class weights': lambda: nn.CrossEntropyLoss(torch.tensor([0.2, 1.0, 3.0])),
@@ -189,6 +199,43 @@ def test_a_frozen_teacher_stays_in_eval_mode_and_a_student_that_arrived_so_train
     model = runner.train()
     assert (model.teacher[1].num_batches_tracked, model.student[1].num_batches_tracked) == (0, 15)
     assert 'Staying in eval mode, as set: teacher.' in kit.log_of(runner)
+
+
+@pytest.mark.parametrize('how', ['freeze', 'another runner has validated'])
+def test_a_teacher_stays_in_eval_mode_however_it_was_frozen(tmp_path, how):
+    model = Distilling()
+    model.teacher.requires_grad_(how == 'freeze')
+    if how != 'freeze':
+        Runner.from_cfg(kit.config(tmp_path, model=model)).val()
+    kit.train(kit.config(tmp_path, model=model, freeze=['teacher'] if how == 'freeze' else None))
+    assert not any(layer.training for layer in model.teacher.modules()) and model.student.training
+
+
+def test_a_part_that_leaves_eval_mode_is_named(tmp_path):
+    model = Distilling()
+    model.student.train()
+    model.teacher.requires_grad_(True)
+    log = kit.log_of(kit.train(kit.config(tmp_path, model=model)))
+    assert 'WARNING: Put in training mode, since it has parameters to train: teacher.' in log
+
+
+class Terms(nn.Linear):
+    def __init__(self, names):
+        super().__init__(4, 1)
+        self.names = names
+
+    def forward(self, points, labels):
+        return {name: 0 * self.bias.sum() + value for value, name in enumerate(self.names, 1)}
+
+
+@pytest.mark.parametrize(
+    ('names', 'loss', 'warns'),
+    [(['fit_loss', 'kl'], 1, True), (['fit_loss', 'kl', 'total_loss'], 3, False)],
+)
+def test_no_term_is_dropped_in_silence_or_counted_twice(tmp_path, names, loss, warns):
+    log = kit.log_of(kit.train(plain(tmp_path, Terms(names), loss=None)))
+    assert kit.records(tmp_path, 'train')[0]['loss'] == loss
+    assert ('not minimised: kl' in log) == warns
 
 
 def by_hand(model, optimizer, loss_of, epochs=3):
