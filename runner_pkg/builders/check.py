@@ -168,28 +168,27 @@ class _Check:
             return loops.counts_epochs(self.settings.get('train_cfg'))
 
     def loops(self) -> None:
-        self._loader('predict_dataloader')
+        self._loader(self.settings.get('predict_dataloader'), 'predict_dataloader')
         for phase in ('train', 'val', 'test'):
             cfg = self.settings.get(f'{phase}_cfg')
             if isinstance(cfg, Mapping):
                 with self.at(f'{phase}_cfg'):
                     loop, arguments = loops.resolve(phase, cfg)
                     check_arguments(loop, arguments, ['runner', 'dataloader', 'evaluator'])
-            self._loader(f'{phase}_dataloader')
-            evaluator, path = self.settings.get(f'{phase}_evaluator'), f'{phase}_evaluator'
-            if (
-                isinstance(evaluator, Mapping)
-                and 'metrics' in evaluator
-                and (
-                    'type' not in evaluator
-                    or registry.lookup(registry.EVALUATOR, evaluator['type'])
-                )
-            ):
-                continue
-            self.typed(registry.METRICS, evaluator, path)
+            with self.at(f'{phase}_evaluator'):
+                sets = loops.sets_of(self.settings, phase)
+            for each in sets:
+                self._loader(each.loader, each.loader_path)
+                self._evaluator(each.evaluator, each.evaluator_path)
 
-    def _loader(self, path: str) -> None:
-        cfg = self.settings.get(path)
+    def _evaluator(self, cfg: Any, path: str) -> None:
+        holds_metrics = isinstance(cfg, Mapping) and 'metrics' in cfg
+        if not holds_metrics or (
+            'type' in cfg and not registry.lookup(registry.EVALUATOR, cfg['type'])
+        ):
+            self.typed(registry.METRICS, cfg, path)
+
+    def _loader(self, cfg: Any, path: str) -> None:
         if not isinstance(cfg, Mapping):
             return
         with self.at(path):

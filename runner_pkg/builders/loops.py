@@ -7,6 +7,7 @@ from typing import Any
 import mmengine.runner as stock
 
 from runner_pkg.builders import data
+from runner_pkg.builders.eval_sets import SetConfig, only_set, sets_in
 from runner_pkg.config.settings import Settings
 from runner_pkg.config.signatures import arguments_in, find_class
 from runner_pkg.data.sharding import sharded
@@ -66,19 +67,8 @@ def build_loop(
         if settings.get(f'{phase}_evaluator') is not None:
             raise settings.missing(f'{phase}_dataloader', f'{phase}_evaluator')
         return None
-    parts = {}
-    with settings.at(f'{phase}_dataloader'):
-        parts['dataloader'] = data.build_loader(
-            settings.get(f'{phase}_dataloader'),
-            runner.seed,
-            training=phase == 'train',
-            plain=not learner.has_own_step,
-            same_seed=not (settings.get('randomness') or {}).get('diff_rank_seed'),
-        )
-        parts['dataloader'] = sharded(parts['dataloader'], runner.seed, training=phase == 'train')
-    if phase != 'train':
-        with settings.at(f'{phase}_evaluator'):
-            parts['evaluator'] = data.build_evaluator(settings.get(f'{phase}_evaluator'))
+    first, *others = sets_of(settings, phase)
+    parts = _build_set(first, phase, runner.seed, settings, learner)
     if not isinstance(cfg, Mapping):
         return cfg
     with settings.at(f'{phase}_cfg'):
@@ -86,7 +76,40 @@ def build_loop(
         loop = kind(runner=runner, **{**arguments, **parts})
         if phase == 'train' and not isinstance(loop, TrainLoop):
             _check_foreign(kind, settings, learner)
+    if first.prefix:
+        loop.sets[0].prefix = first.prefix
+    for each in others:
+        loop.add_set(**_build_set(each, phase, runner.seed, settings, learner), prefix=each.prefix)
     return loop
+
+
+def sets_of(settings: Mapping[str, Any], phase: str) -> list[SetConfig]:
+    """Only our evaluation loops take several. Another package's gets the config as it is."""
+    cfg = settings.get(f'{phase}_cfg') or {}
+    if phase != 'train' and isinstance(cfg, Mapping):
+        kind = resolve(phase, cfg)[0]
+        if isinstance(kind, type) and issubclass(kind, EvalLoop):
+            return sets_in(settings, phase)
+    return [only_set(settings, phase)]
+
+
+def _build_set(
+    cfg: SetConfig, phase: str, seed: int, settings: Settings, learner: Learner
+) -> dict[str, Any]:
+    """The loop's arguments `dataloader` and `evaluator`."""
+    with settings.at(cfg.loader_path):
+        loader = data.build_loader(
+            cfg.loader,
+            seed,
+            training=phase == 'train',
+            plain=not learner.has_own_step,
+            same_seed=not (settings.get('randomness') or {}).get('diff_rank_seed'),
+        )
+        parts = {'dataloader': sharded(loader, seed, training=phase == 'train')}
+    if phase != 'train':
+        with settings.at(cfg.evaluator_path):
+            parts['evaluator'] = data.build_evaluator(cfg.evaluator)
+    return parts
 
 
 def _check_foreign(kind: type, settings: Settings, learner: Learner) -> None:

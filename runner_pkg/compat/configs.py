@@ -9,6 +9,7 @@ from typing import Any
 import mmengine.config.config as config_module
 from mmengine.config import Config, ConfigDict, DictAction
 from mmengine.config.utils import MODULE2PACKAGE
+from mmengine.utils import check_file_exist
 
 from runner_pkg.compat.patching import replaced
 
@@ -29,13 +30,36 @@ def _package_folder(package: str) -> str | None:
     return os.path.dirname(spec.origin) if spec and spec.origin else None
 
 
+class _AnyCase:
+    """Stands for `os.path`. mmengine refuses `a.YAML`, so it is told of an `a.yaml`."""
+
+    def __init__(self) -> None:
+        self._real: dict[str, str] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(os.path, name)
+
+    def abspath(self, path: str) -> str:
+        path = os.path.abspath(path)
+        stem, suffix = os.path.splitext(path)
+        told = stem + suffix.lower() if os.path.isfile(path) else path
+        self._real[told] = path
+        return told
+
+    def real(self, path: str) -> str:
+        return self._real.get(path, path)
+
+
 def config_reading(
     opener: Callable[..., Any], parser: Callable[[str], Any]
 ) -> AbstractContextManager[None]:
     """Have `Config.fromfile` read each file, bases included, through our functions."""
+    paths = _AnyCase()
     return replaced(
         config_module,
-        open=opener,
+        osp=paths,
+        check_file_exist=lambda path: check_file_exist(paths.real(path)),
+        open=lambda path, *args, **kwargs: opener(paths.real(path), *args, **kwargs),
         load=parser,
         # mmengine finds `package::` bases through pkg_resources, which setuptools has dropped.
         is_installed=lambda package: _package_folder(package) is not None,

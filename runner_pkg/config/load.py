@@ -30,6 +30,10 @@ SUFFIXES = ('.py', '.json', '.yaml', '.yml')
 MAX_BYTES = 16 << 20
 
 
+def _is_python(path: str) -> bool:
+    return path.lower().endswith('.py')
+
+
 def _decode(path: str) -> str:
     if os.path.getsize(path) > MAX_BYTES:
         raise ConfigError(f'{path}: a config can be at most {MAX_BYTES >> 20} MB.')
@@ -38,7 +42,7 @@ def _decode(path: str) -> str:
         raise ConfigError(f'{path}: the file is gzipped. Unpack it first.')
     encoding = 'utf-16' if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else 'utf-8-sig'
     try:
-        if encoding != 'utf-16' and path.endswith('.py'):
+        if encoding != 'utf-16' and _is_python(path):
             encoding = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
         text = data.decode(encoding)
     except (UnicodeDecodeError, SyntaxError):
@@ -61,11 +65,11 @@ class _Files:
             return builtins.open(path, mode, **kwargs)
         self.current = path
         text = _decode(path)
-        if path.endswith('.py'):
+        if _is_python(path):
             text = self._overrides.into_python(text, ast.parse(text, path))
             self.usage.add_python(path, text)
         self._text = text
-        if not path.endswith('.py') and '{{' not in text:
+        if not _is_python(path) and '{{' not in text:
             self._parse(text)
         return io.StringIO(text)
 
@@ -88,14 +92,12 @@ class _Files:
 
 def _locate(path: Path) -> Path:
     if not path.is_file():
-        siblings = [each.name for each in path.parent.glob('*') if each.suffix in SUFFIXES]
+        siblings = [each.name for each in path.parent.glob('*') if each.suffix.lower() in SUFFIXES]
         match = nearest(path.name, siblings)
         hint = f" Did you mean '{path.with_name(match)}'?" if match else ''
         raise ConfigError(f'{path}: no such config file.{hint}')
-    if path.suffix not in SUFFIXES:
-        raise ConfigError(
-            f"{path}: a config's name must end in {', '.join(SUFFIXES)}, in lower case."
-        )
+    if path.suffix.lower() not in SUFFIXES:
+        raise ConfigError(f"{path}: a config's name must end in {', '.join(SUFFIXES)}.")
     return path
 
 
@@ -129,7 +131,7 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     changes = Overrides(overrides, name)
     reader = _Files(changes)
     try:
-        lazy = name.endswith('.py') and _is_lazy(_decode(name))
+        lazy = _is_python(name) and _is_lazy(_decode(name))
         with config_reading(reader.open, reader.load):
             loaded = Config.fromfile(name, import_custom_modules=False, lazy_import=lazy)
         settings = copy_tree(loaded)

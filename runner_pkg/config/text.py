@@ -16,7 +16,7 @@ from runner_pkg.config.usage import Usage
 from runner_pkg.logs.redact import redact
 
 _WIDTH = 99
-_MOST_NUMBERS = 25_000
+_MOST_CLASSES = 25_000  # a longer tensor is data, and no list of class weights
 _PLAIN = (type(None), bool, int, str, bytes, range, slice)
 
 
@@ -74,7 +74,7 @@ class _Writer:
             return f'{self._module("pathlib")}.Path({os.fspath(value)!r})'
         if type(value).__name__ == 'dtype' and str(value).startswith('torch.'):
             return f'{self._module("torch")}{str(value).removeprefix("torch")}'
-        if type(value).__name__ == 'Tensor' and value.numel() <= _MOST_NUMBERS:  # class weights
+        if type(value).__name__ == 'Tensor' and value.ndim == 1 and len(value) <= _MOST_CLASSES:
             numbers, kind = self.value(value.tolist(), 0), self._leaf(value.dtype)
             return f'{self._module("torch")}.tensor({numbers}, dtype={kind})'
         if isinstance(value, functools.partial):

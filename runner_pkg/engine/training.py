@@ -172,15 +172,15 @@ class Training:
 
     def validate(self) -> None:
         assert self._loops.val is not None
-        go_back, stream = self._state.bookmark(), self._loops.streams().get('val')
-        seed_drawn = stream is not None and stream.seed_drawn
+        go_back = self._state.bookmark()
+        seeds_drawn = [(each, each.seed_drawn) for each in self._loops.streams().values()]
         try:
             with self._timeline.during(self._timeline.validation):
                 self._loops.val.run()
         except Halt:  # what is saved must be as it was before this validation, which is still due
             go_back()
-            if stream:
-                stream.seed_drawn = seed_drawn
+            for stream, drawn in seeds_drawn:
+                stream.seed_drawn = drawn
             raise
         self._timeline.validations += 1
         self._note_validated()

@@ -67,7 +67,7 @@ class Watchdog:
     def _report(self, stuck_s: float) -> str:
         phase = self._timeline.current
         validating = self._context.hub.get_info('loop_stage') == 'val'
-        stream = self._loops.streams().get('val' if validating else 'train')
+        stream = getattr(self._loops.val if validating else self._loops.train, 'stream', None)
         doing = phase.label + (' (validation)' if validating and phase.name != 'validation' else '')
         lines = [
             f'Watchdog: no progress for {stuck_s:.1f} s at step {self._loops.iter + 1}, in {doing}.'

@@ -138,9 +138,11 @@ class CheckpointHook(Hook):
         )
         meta = {'epoch': runner.epoch, 'iter': runner.iter}
         scalars = scalars_of(metrics)
+        inside = self.by_epoch and getattr(runner.train_loop, 'validates_inside_an_epoch', False)
+        name = f'iter_{runner.iter}.pth' if inside else self.filename_tmpl.format(done)
         for key in self.save_best:
-            self._save_if_best(runner, key, scalars, self.filename_tmpl.format(done), meta)
-        if 'val' in self.phases and self._trigger.due(done, total):
+            self._save_if_best(runner, key, scalars, name, meta)
+        if 'val' in self.phases and not inside and self._trigger.due(done, total):
             self._save(runner, done, meta)
 
     def save_now(self, runner: RunnerLike) -> None:

@@ -43,8 +43,10 @@ class Loops:
         return self.train.max_epochs if self.train and self.by_epoch else self.max_iters
 
     def streams(self) -> dict[str, Stream]:
-        streams = [getattr(loop, 'stream', None) for loop in (self.train, self.val, self.test)]
-        return {stream.name: stream for stream in streams if isinstance(stream, Stream)}
+        streams = [self.train.stream] if isinstance(self.train, TrainLoop) else []
+        for loop in (self.val, self.test):
+            streams += [each.stream for each in loop.sets] if isinstance(loop, EvalLoop) else []
+        return {stream.name: stream for stream in streams}
 
     def position(self, stage: str | None) -> Position:
         """Where a checkpoint made during `stage` would go on from."""

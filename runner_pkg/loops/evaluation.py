@@ -42,7 +42,18 @@ def _widened(value: torch.Tensor) -> torch.Tensor:
     return value.double() if value.is_cpu else value.float()
 
 
+@dataclass
+class EvalSet:
+    """`prefix` goes before the name of each of its metrics."""
+
+    stream: Stream
+    evaluator: Evaluator
+    prefix: str = ''
+
+
 class EvalLoop:
+    """`stream` and `evaluator` are those of the set in hand, and between runs the first set's."""
+
     phase: str
 
     def __init__(
@@ -50,15 +61,33 @@ class EvalLoop:
     ) -> None:
         self.runner, self.fp16 = runner, fp16
         self.step: Step = runner.step
-        self.stream = Stream(dataloader, self.phase, runner.seed, runner.timeline)
-        self.evaluator = evaluator
-        metainfo = getattr(getattr(dataloader, 'dataset', None), 'metainfo', None)
-        if metainfo is not None:
-            self.evaluator.dataset_meta = metainfo
+        self.sets: list[EvalSet] = []
+        self.add_set(dataloader, evaluator)
+        self._in_hand = self.sets[0]
         self._losses: defaultdict[str, _WeightedSum] = defaultdict(_WeightedSum)
         self._first_digest: str | None = None
         self._may_stop = True
         self._running = False
+
+    def add_set(self, dataloader: Any, evaluator: Evaluator, prefix: str = '') -> None:
+        metainfo = getattr(getattr(dataloader, 'dataset', None), 'metainfo', None)
+        if metainfo is not None:
+            evaluator.dataset_meta = metainfo
+        name = f'{self.phase} {prefix}' if self.sets else self.phase
+        stream = Stream(dataloader, name, self.runner.seed, self.runner.timeline)
+        self.sets.append(EvalSet(stream, evaluator, prefix))
+
+    @property
+    def stream(self) -> Stream:
+        return self._in_hand.stream
+
+    @property
+    def evaluator(self) -> Evaluator:
+        return self._in_hand.evaluator
+
+    @evaluator.setter
+    def evaluator(self, evaluator: Evaluator) -> None:
+        self._in_hand.evaluator = evaluator
 
     @property
     def dataloader(self) -> Any:
@@ -67,7 +96,7 @@ class EvalLoop:
     def run(self) -> dict[str, Any]:
         if self._running:
             raise RunError(f'{self.phase}() was called from a hook of the same evaluation.')
-        self._running, outer_stream, self.step.stream = True, self.step.stream, self.stream
+        self._running, outer_stream = True, self.step.stream
         # Inside a hook the state is not whole, so a stop waits for the end of the stage.
         self._may_stop = not self.runner.in_hook
         try:
@@ -75,7 +104,7 @@ class EvalLoop:
             with timeline.during(timeline.validation), guarding_ema(self.runner.hooks):
                 return self._evaluate()
         finally:
-            self._running, self.step.stream = False, outer_stream
+            self._running, self.step.stream, self._in_hand = False, outer_stream, self.sets[0]
 
     def _evaluate(self) -> dict[str, Any]:
         runner, phase, learner = self.runner, self.phase, self.step.learner
@@ -85,21 +114,27 @@ class EvalLoop:
         # Each rank has its own BatchNorm statistics; rank 0's are the ones that are saved.
         for module in learner.modules:
             wrappers.broadcast_state(module, only_buffers=True)
+        metrics: dict[str, Any] = {}
+        for each in self.sets:
+            self._in_hand, self.step.stream = each, each.stream
+            metrics.update({each.prefix + key: value for key, value in self._run_set().items()})
+        runner.call_hook(f'after_{phase}_epoch', metrics=metrics)
+        runner.call_hook(f'after_{phase}')
+        return metrics
+
+    def _run_set(self) -> dict[str, Any]:
         self._losses.clear()
         try:
-            with evaluating(learner.loss):
+            with evaluating(self.step.learner.loss):
                 count = self._run_batches()
             if self._may_stop:
-                runner.stopper.agree()
+                self.runner.stopper.agree()
         except BaseException:
             self._abandon()
             raise
         if self.stream.probe.passes == 1:
-            warn_if_ranks_share(self._first_digest, f'{phase}_dataloader')
-        metrics = self._metrics(count)
-        runner.call_hook(f'after_{phase}_epoch', metrics=metrics)
-        runner.call_hook(f'after_{phase}')
-        return metrics
+            warn_if_ranks_share(self._first_digest, f'{self.phase}_dataloader')
+        return self._metrics(count)
 
     def _abandon(self) -> None:
         for metric in self.evaluator.metrics:

@@ -1,8 +1,10 @@
 """The training loops: one counts epochs and one iterations, and both take the same step."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any, Protocol
 
 import mmengine.runner as stock
@@ -45,7 +47,7 @@ class TrainLoop:
         runner: LoopHost,
         dataloader: Any,
         val_begin: int,
-        val_interval: int,
+        val_interval: float,
         dynamic_intervals: Sequence[Sequence[int]] | None,
     ) -> None:
         self.runner = runner
@@ -57,14 +59,29 @@ class TrainLoop:
             isinstance(each, Sequence) and len(each) == 2 for each in dynamic_intervals or ()
         ):
             raise ConfigError('dynamic_intervals must be a list of (from, interval) pairs.')
+        interval, share = self._interval_and_share(val_interval, bool(dynamic_intervals))
         self.plan = ValidationPlan(
             whole_number('val_begin', val_begin, 0),
-            whole_number('val_interval', val_interval),
+            interval,
             [
                 (at, whole_number('dynamic_intervals', every))
                 for at, every in dynamic_intervals or ()
             ],
+            share,
         )
+
+    def _interval_and_share(self, given: Any, dynamic: bool) -> tuple[int, Fraction | None]:
+        """A `val_interval` between 0 and 1 is a share of an epoch."""
+        if not (isinstance(given, float) and 0 < given < 1):
+            return whole_number('val_interval', given), None
+        length = length_of(self.dataloader)
+        if length is None or dynamic:
+            raise ConfigError(
+                f'val_interval={given} is a share of an epoch, so it needs a loader with a length, '
+                'and no dynamic_intervals.'
+            )
+        share = Fraction(given).limit_denominator(10**6) or Fraction(given)
+        return (1, share) if self.by_epoch else (math.ceil(share * length) or 1, None)
 
     @property
     def dataloader(self) -> Any:
@@ -80,8 +97,8 @@ class TrainLoop:
         return self.plan.begin
 
     @property
-    def val_interval(self) -> int:
-        return self.plan.interval_at(self.progress[0])
+    def val_interval(self) -> float:
+        return float(self.plan.share or 0) or self.plan.interval_at(self.progress[0])
 
     @val_interval.setter
     def val_interval(self, interval: int) -> None:
@@ -127,6 +144,18 @@ class TrainLoop:
     def _validates_at(self, done: int) -> bool:
         return self.runner.val_loop is not None and self.plan.due(done, self.progress[1])
 
+    def _validates_after(self, steps: int, batch: int) -> bool:
+        """Right after a step, which was the `batch`th of its epoch."""
+        if not self.by_epoch:
+            return self._validates_at(steps)
+        if self.plan.share is None or self.runner.val_loop is None:
+            return False
+        return self.plan.due_inside(self.epoch, batch, len(self.dataloader))
+
+    @property
+    def validates_inside_an_epoch(self) -> bool:
+        return self.by_epoch and self.val_due and self.stream.batch > 0
+
     def _validate_if_due(self) -> None:
         if self.val_due:
             self._supervisor.validate()
@@ -136,7 +165,7 @@ class TrainLoop:
         """Where a checkpoint made during `stage` would go on from."""
         here = Position(self.epoch, self.iter, self.stream.batch, self.val_due, self.stop_training)
         if stage == 'after_train_iter':
-            due = not self.by_epoch and self._validates_at(self.iter + 1)
+            due = self._validates_after(self.iter + 1, self.stream.batch)
             return replace(here, iter=self.iter + 1, val_due=due)
         if stage == 'after_train_epoch' and self.by_epoch:
             return replace(here, epoch=self.epoch + 1, val_due=self._validates_at(self.epoch + 1))
@@ -146,7 +175,11 @@ class TrainLoop:
         """A `batch` of -1 is unknown, as in a checkpoint of mmengine's, and is worked out."""
         self.epoch, self.iter = position.epoch, position.iter
         self.stop_training = position.stopped
-        self.val_due = position.val_due and self._validates_at(self.progress[0])
+        if self.by_epoch and position.batch > 0:
+            due = self._validates_after(self.iter, position.batch)
+        else:
+            due = self._validates_at(self.progress[0])
+        self.val_due = position.val_due and due
         if position.batch < 0:
             length = length_of(self.dataloader)
             if self.by_epoch:
@@ -174,7 +207,7 @@ class EpochBasedTrainLoop(TrainLoop):
         dataloader: Any,
         max_epochs: int,
         val_begin: int = 1,
-        val_interval: int = 1,
+        val_interval: float = 1,
         dynamic_intervals: Sequence[Sequence[int]] | None = None,
     ) -> None:
         self.max_epochs = whole_number('max_epochs', max_epochs, 0)
@@ -197,7 +230,9 @@ class EpochBasedTrainLoop(TrainLoop):
             self._begin_epoch(again=stream.batch > 0)
             for batch in self._batches():
                 self.run_iter(stream.batch - 1, batch)
+                self.val_due = self._validates_after(self.iter, stream.batch)
                 self._supervisor.between_steps()
+                self._validate_if_due()
             runner.call_hook('after_train_epoch')
             self.epoch += 1
             self.val_due = self._validates_at(self.epoch)
@@ -223,7 +258,7 @@ class IterBasedTrainLoop(TrainLoop):
         dataloader: Any,
         max_iters: int,
         val_begin: int = 1,
-        val_interval: int = 1000,
+        val_interval: float = 1000,
         dynamic_intervals: Sequence[Sequence[int]] | None = None,
     ) -> None:
         self.max_iters = whole_number('max_iters', max_iters, 0)

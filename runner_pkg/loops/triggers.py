@@ -1,7 +1,9 @@
 """The one rule for "every n steps or epochs"."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,11 +26,15 @@ class Trigger:
 
 @dataclass(frozen=True)
 class ValidationPlan:
-    """When validation runs, by mmengine's rule for `val_begin` and `dynamic_intervals`."""
+    """When validation runs, by mmengine's rule for `val_begin` and `dynamic_intervals`.
+
+    With a `share`, it also runs inside each epoch, after every such share of its batches.
+    """
 
     begin: int
     interval: int
     changes: Sequence[tuple[int, int]] = ()
+    share: Fraction | None = None
 
     def interval_at(self, done: int) -> int:
         later = [interval for milestone, interval in self.changes if milestone <= done + 1]
@@ -37,13 +43,21 @@ class ValidationPlan:
     def due(self, done: int, total: int) -> bool:
         return done >= self.begin and (done == total or done % self.interval_at(done) == 0)
 
+    def due_inside(self, epochs_done: int, batch: int, length: int) -> bool:
+        """Whether it is due after `batch` of an epoch's `length` batches, short of the last."""
+        if self.share is None or epochs_done + 1 < self.begin or not 0 < batch < length:
+            return False
+        stretch = self.share * length
+        return batch // stretch > (batch - 1) // stretch
+
     def remaining(self, done: int, total: int) -> int:
         """How many validations are due above `done`."""
         regular = sum(
             last // interval - (first - 1) // interval
             for first, last, interval in self._stretches(done, total)
         )
-        return regular + (done < total >= self.begin)
+        in_an_epoch = math.ceil(1 / self.share) if self.share else 1
+        return (regular + (done < total >= self.begin)) * in_an_epoch
 
     def _stretches(self, done: int, total: int) -> list[tuple[int, int, int]]:
         """Runs of counts, above `done` and below `total`, that share one interval."""

@@ -81,8 +81,8 @@ def shorten(runner: Runner, epoch_steps: int, val_batches: int) -> None:
     if hasattr(loop, 'stream'):
         loop.stream.limit = epoch_steps if runner.by_epoch else None
         loop.plan = ValidationPlan(1, 1 if runner.by_epoch else epoch_steps)
-    if hasattr(runner.val_loop, 'stream'):
-        runner.val_loop.stream.limit = val_batches
+    for each in getattr(runner.val_loop, 'sets', ()):
+        each.stream.limit = val_batches
 
 
 class StopAt(Hook):

@@ -24,8 +24,8 @@ def smoke(cfg: RunConfig) -> None:
                 runner.train()
             steps, trial.resume = runner.iter, 'auto'
         if runner.test_loop is not None:
-            if hasattr(runner.test_loop, 'stream'):
-                runner.test_loop.stream.limit = 2
+            for each in getattr(runner.test_loop, 'sets', ()):
+                each.stream.limit = 2
             with runner.logger.file_only():
                 runner.test()
     loops = {'a validation': runner.val_loop, 'a test': runner.test_loop}

@@ -189,3 +189,10 @@ def test_class_weights_are_in_the_saved_config(tmp_path):
     first = Runner(kit.net(), tmp_path, loss=dict(type='CrossEntropyLoss', weight=weight))
     saved = load_config(Path(first.log_dir, 'config.py')).loss['weight']
     torch.testing.assert_close(saved, weight, rtol=0, atol=0)
+
+
+def test_a_suffix_may_be_in_upper_case_in_a_base_too(here):
+    Path('a.JSON').write_text('{"a": 1}')
+    Path('b.Yaml').write_text('_base_: a.JSON\nb: 2')
+    Path('c.PY').write_text("_base_ = 'b.Yaml'\nc = 3")
+    assert load_config('c.PY').to_dict() == dict(a=1, b=2, c=3)

@@ -207,7 +207,7 @@ def test_a_file_as_users_save_it_gives_the_same_config(here, suffix, encoding):
         ('a.yaml', b'- 1', 'must map keys to values'),
         ('a.yaml', gzip.compress(b'a: 1'), 'gzipped'),
         ('a.py', "a = 'é'".encode('cp1252'), 'not UTF-8'),
-        ('a.YAML', b'a: 1', 'lower case'),
+        ('a.toml', b'a = 1', 'must end in .py'),
         ('a.py', b"_base_ = 'a.py'", 'form a loop'),
     ],
     ids=lambda value: value if isinstance(value, str) else '',
