@@ -166,7 +166,7 @@ def _builds_its_own_parts(target: Any) -> bool:
         function = vars(each).get('__init__') if isinstance(each, type) else each
         if id(each) in registered or _reads_configs(getattr(function, '__code__', None)):
             return True
-    return any(getattr(each, '__module__', '').startswith('mmengine.') for each in lineage)
+    return any(_package_of(each) == 'mmengine' for each in lineage)
 
 
 def _reads_configs(code: object) -> bool:
@@ -178,7 +178,11 @@ def _reads_configs(code: object) -> bool:
 
 def _is_torchs(target: Any) -> bool:
     """mmengine registers some of torch's classes, which take objects all the same."""
-    return str(getattr(target, '__module__', '')).startswith('torch.')
+    return _package_of(target) == 'torch'
+
+
+def _package_of(target: object) -> str:
+    return str(getattr(target, '__module__', '')).partition('.')[0]
 
 
 def _built(value: Any) -> Any:

@@ -17,7 +17,7 @@ from runner_pkg.loops.evaluation import EvalLoop
 from runner_pkg.loops.host import LoopHost
 from runner_pkg.loops.plain_step import FunctionStep
 from runner_pkg.models.learner import Learner
-from runner_pkg.registry import LOOPS, STEPS
+from runner_pkg.registry import LOOPS, STEPS, resolved
 from runner_pkg.timeline.recorder import Timeline
 
 _LIMITS = {True: 'max_epochs', False: 'max_iters'}
@@ -132,7 +132,8 @@ def build_step(settings: Settings, learner: Learner, timeline: Timeline) -> Step
     with settings.at('custom_step'):
         kind = find_class(STEPS, settings['custom_step'])
         if not isinstance(kind, type):
-            return FunctionStep(context, partial(kind, **arguments_in(settings['custom_step'])))
+            arguments = arguments_in(resolved(STEPS, settings['custom_step']))
+            return FunctionStep(context, partial(kind, **arguments))
         if not issubclass(kind, Step):
             raise ConfigError(
                 'its type must be a subclass of runner_pkg.loops.Step, or a function.'

@@ -68,6 +68,19 @@ class TextWindows(Dataset[dict[str, torch.Tensor]]):
         return {'input_ids': window, 'labels': window}
 
 
+def paragraphs_by_topic(tokenizer: Any, split: str) -> list[dict[str, Any]]:
+    """Paragraphs from two chapters of the Python manual, labelled by chapter. A fifth is 'val'."""
+    from pydoc_data.topics import topics
+
+    labelled = [
+        {**tokenizer(paragraph, truncation=True, max_length=48), 'label': label}
+        for label, name in enumerate(('debugger', 'string-methods'))
+        for paragraph in topics[name].split('\n\n')
+        if len(paragraph.split()) >= 12
+    ]
+    return [each for index, each in enumerate(labelled) if (index % 5 == 4) == (split == 'val')]
+
+
 @MODELS.register_module()
 class SmallTransformer(nn.Module):
     def __init__(

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -213,4 +213,12 @@ class FunctionStep(PlainStep):
         self._function = function
 
     def train(self, batch: Any) -> Values:
-        return self._function(self, self.on_device(batch))
+        with ExitStack() as stack:  # mixed precision, and no exchange inside an accumulation
+            for wrapper in self.learner.wrappers:
+                stack.enter_context(wrapper.optim_context(self.learner.model))
+            return self._function(self, self.on_device(batch))
+
+    def update(self, loss: torch.Tensor, optimizer: str = '', weight: Weight | None = None) -> None:
+        with torch.autocast(self.learner.device.type, enabled=False):
+            super().update(loss, optimizer, weight)
+        torch.clear_autocast_cache()  # it holds casts of the weights from before the update

@@ -80,3 +80,17 @@ def test_it_resumes_exactly(tmp_path):
 def test_a_mistake_is_named(tmp_path, settings, message):
     with pytest.raises(ConfigError, match=message):
         runner_of(tmp_path, **settings).train()
+
+
+def test_a_step_function_runs_in_mixed_precision_on_the_newest_weights(tmp_path):
+    outputs = []
+
+    def twice(step, real):
+        for _ in range(2):
+            outputs.append(step.model.discriminator(real))
+            step.update(outputs[-1].float().sum())
+        return {'loss': outputs[-1].sum()}
+
+    wrapper = dict(type='AmpOptimWrapper', optimizer=dict(type='SGD', lr=0.1))
+    runner_of(tmp_path, custom_step=dict(type=twice), optim_wrapper=wrapper, device='cpu').train()
+    assert outputs[0].dtype == torch.bfloat16 and outputs[1].sum() < outputs[0].sum()
