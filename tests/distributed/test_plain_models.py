@@ -87,3 +87,13 @@ def test_three_ranks_predict_in_the_order_of_one_process(job, data):
         results.append([json.loads(line) for line in lines])
     assert len(results[0]) == data['dataset'].get('size', 32)
     torch.testing.assert_close(*results, rtol=0, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_several_sets_give_what_one_process_gives(job, model_keys):
+    sets = dict(few=loader(4, size=3), more=loader(4, size=11))
+    keys = dict(model_keys(), val_dataloader=sets, val_evaluator=dict(type='Census'))
+    done = job(**keys, train_cfg=dict(max_epochs=1, val_interval=0.5)).run(2)
+    names = ('few/census/count', 'more/census/count', 'more/census/in_order')
+    seen = [[each[name] for name in ('iter', *names)] for each in done.records('val')]
+    assert seen == [[6, 3, 11, 1], [12, 3, 11, 1]]

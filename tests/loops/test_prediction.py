@@ -2,6 +2,8 @@ import json
 
 import pytest
 import torch
+from mmengine.model import BaseModel
+from mmengine.structures import BaseDataElement, InstanceData
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -83,3 +85,13 @@ def test_a_mistake_is_named(tmp_path):
         runner.predict()
     with pytest.raises(RunError, match="no row for each of the batch's 3 samples"):
         runner.predict(DataLoader(POINTS, 3))
+
+
+def test_a_base_models_data_samples_are_written_as_their_fields(tmp_path):
+    class Finder(BaseModel):
+        def forward(self, points, mode):
+            return [BaseDataElement(found=InstanceData(scores=row[:2])) for row in points]
+
+    loader = dict(dataset=[{'points': x} for x in POINTS], batch_size=3)
+    path = Runner(Finder(), tmp_path, device='cpu').predict(loader)
+    assert [line['pred']['found']['scores'] for line in lines_of(path)] == POINTS[:, :2].tolist()
