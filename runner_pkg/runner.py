@@ -126,9 +126,7 @@ class Runner(RunnerParts):
         with self._run('predict'), self.stopper.catching_signals():
             loader = build_predict_loader(dataloader, self.settings, self.learner, self.seed)
             path = predictions_path(output, self.folder.path)
-            with keeping_averages(self.hooks):
-                self.call_hook('before_run')
-            self._start.for_evaluation()
+            self._begin_without_training()
             with averaged_weights(self.hooks), evaluating(self.learner.module):
                 broadcast_state(self.learner.module, only_buffers=True)
                 count = write_predictions(self.step, loader, path, self.stopper.agree)
@@ -141,13 +139,16 @@ class Runner(RunnerParts):
             return self._evaluate_aside(phase)
         with self._run(phase), self.stopper.catching_signals():
             loop = self._eval_loop(phase)
-            with keeping_averages(self.hooks):
-                self.call_hook('before_run')
-            self._start.for_evaluation()
+            self._begin_without_training()
             metrics: dict[str, Any] = loop.run()
             self.call_hook('after_run')
             self._checkpoints.finish_saves()
         return metrics
+
+    def _begin_without_training(self) -> None:
+        with keeping_averages(self.hooks):
+            self.call_hook('before_run')
+        self._start.for_evaluation()
 
     def _evaluate_aside(self, phase: str) -> dict[str, Any]:
         """From a hook, in the middle of a run, which then goes on as it would have without."""

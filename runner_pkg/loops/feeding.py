@@ -1,7 +1,7 @@
 """Which fields of a batch go to a plain model, which is its target, and which are extra."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mmengine.logging import MMLogger
@@ -49,8 +49,7 @@ class Feeder:
         if isinstance(batch, (list, tuple)) and len(batch) == 2:
             return batch[0], batch[1]
         if isinstance(batch, (list, tuple)) and len(batch) > 2:
-            # Several inputs are either nested in the first field, or fields of their own.
-            count = 1 if isinstance(batch[0], list | tuple | Mapping) else self._required
+            count = self._input_fields(batch)
             if len(batch) > count + 1:
                 self._tell(f'the fields after the target, which is field {count + 1},')
             if len(batch) > count:
@@ -71,8 +70,12 @@ class Feeder:
             return self.arguments(batch)
         if isinstance(batch, Mapping):
             return self._inputs_by_name({k: v for k, v in batch.items() if k not in TARGET_KEYS})
-        nested = isinstance(batch[0], list | tuple | Mapping)
-        return batch[0] if nested or self._required == 1 else batch[: self._required]
+        count = self._input_fields(batch)
+        return batch[0] if count == 1 else batch[:count]
+
+    def _input_fields(self, batch: Sequence[Any]) -> int:
+        """Several inputs are either nested in the first field, or fields of their own."""
+        return 1 if isinstance(batch[0], list | tuple | Mapping) else self._required
 
     def _inputs_by_name(self, fields: dict[str, Any]) -> Any:
         if self._any_name or fields.keys() & self._names:
