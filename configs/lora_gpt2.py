@@ -21,4 +21,5 @@ param_scheduler = dict(type='transformers.get_cosine_schedule_with_warmup', num_
 train_cfg = dict(max_iters=80, val_interval=40)
 randomness = dict(seed=0)
 
+save_frozen = False
 custom_hooks = [dict(type='ExportHook', format='pretrained')]

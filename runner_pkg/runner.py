@@ -218,7 +218,8 @@ class Runner(RunnerParts):
             self.logger.error(str(error), extra={'file_only': True})
         elif isinstance(error, Exception):
             rank = f' on rank {self.rank}' if self.world_size > 1 else ''
-            where = f'Failed{rank} in {self.timeline.current.label} at iteration {self.iter}.'
+            when = f' {self.timeline.when(self.iter)}' if self.phase == 'train' else ''
+            where = f'Failed{rank} in {self.timeline.current.label}{when}.'
             self.logger.error(where, exc_info=error, extra={'file_only': True})
             if hasattr(error, 'add_note'):
                 error.add_note(where)

@@ -12,7 +12,7 @@ from mmengine.evaluator import BaseMetric
 from mmengine.model import BaseModel
 from torch import nn
 
-from runner_pkg import Runner
+from runner_pkg import Runner, load_config
 from runner_pkg.hooks import Hook
 
 ROOT = Path(__file__).parents[1]
@@ -171,6 +171,12 @@ def train(cfg, *hooks, **keys):
     runner = Runner.from_cfg({**cfg, **keys})
     for hook in hooks:
         runner.register_hook(hook)
+    runner.train()
+    return runner
+
+
+def train_from(path, *options):
+    runner = Runner.from_cfg(load_config(path, options))
     runner.train()
     return runner
 

@@ -219,7 +219,7 @@ def test_an_error_names_the_hook_and_reaches_on_exception(tmp_path):
     runner.register_custom_hooks([kit.crash_at(7, 'after_train_iter'), calls])
     with pytest.raises(kit.Crash):
         runner.train()
-    assert 'Failed in hook: At.after_train_iter at iteration 7' in kit.log_of(runner)
+    assert 'Failed in hook: At.after_train_iter at step 8' in kit.log_of(runner)
     assert calls.at('on_exception') == [7] and not calls.at('after_run')
     assert runner.logger.file.stream is None
     assert json.loads((tmp_path / 'diagnosis.json').read_text())['state'] == 'failed'

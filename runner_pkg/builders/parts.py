@@ -46,6 +46,7 @@ class RunnerParts(ABC):
         import_custom_modules(settings, settings.source)
         warnings = check_config(settings, settings.source)
         self.cfg = RunConfig(copy_tree(settings), filename=settings.source or None, cfg_text=' ')
+        self.cfg.with_usage(settings.usage)
         self.by_epoch = loops.counts_epochs(settings.get('train_cfg'))
         self.loops = Loops(self.by_epoch)
         self._built: set[str] = set()

@@ -1,9 +1,12 @@
 """mmengine's reading of config files."""
 
+import dis
 import importlib.util
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
+from types import CodeType, FunctionType
 from typing import Any
 
 import mmengine.config.config as config_module
@@ -50,6 +53,25 @@ class _AnyCase:
         return self._real.get(path, path)
 
 
+def _reads(code: CodeType, name: str) -> bool:
+    loads = (each for each in dis.get_instructions(code) if each.argval == name)
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return any(each.opname in ('LOAD_NAME', 'LOAD_GLOBAL') for each in loads) or any(
+        _reads(each, name) for each in inner
+    )
+
+
+def _keeping_functions(code: CodeType, names: dict[str, Any] | None = None, *more: Any) -> Any:
+    """Stands for `eval`. mmengine drops a top-level function, even if it is the value of a key."""
+    names = {} if names is None else names
+    result = eval(code, names, *more)
+    for key in ('loss', 'custom_step'):
+        # One that the file goes on to use is a helper of that name.
+        if isinstance(names.get(key), FunctionType) and not _reads(code, key):
+            names[key] = partial(names[key]) if key == 'loss' else {'type': names[key]}
+    return result
+
+
 def config_reading(
     opener: Callable[..., Any], parser: Callable[[str], Any]
 ) -> AbstractContextManager[None]:
@@ -61,6 +83,7 @@ def config_reading(
         check_file_exist=lambda path: check_file_exist(paths.real(path)),
         open=lambda path, *args, **kwargs: opener(paths.real(path), *args, **kwargs),
         load=parser,
+        eval=_keeping_functions,
         # mmengine finds `package::` bases through pkg_resources, which setuptools has dropped.
         is_installed=lambda package: _package_folder(package) is not None,
         get_installed_path=_package_folder,

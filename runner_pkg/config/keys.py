@@ -13,7 +13,7 @@ KEYS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(('default_hooks', 'env_cfg', 'randomness', 'auto_scale_lr'), _DICT),
     **dict.fromkeys(('custom_imports', 'custom_step', 'model_wrapper_cfg'), _DICT),
     **dict.fromkeys(('find_unused_parameters', 'check_finite', 'trust_checkpoint'), _FLAG),
-    **dict.fromkeys(('channels_last', 'probes'), _FLAG),
+    **dict.fromkeys(('channels_last', 'probes', 'save_frozen'), _FLAG),
     **dict.fromkeys(('work_dir', 'load_from'), _PATH),
     **dict.fromkeys(('launcher', 'default_scope', 'experiment_name'), (str,)),
     **dict.fromkeys(('compile', 'fsdp'), (bool, Mapping)),

@@ -1,5 +1,6 @@
 """The settings of one Runner, which know the file that they came from."""
 
+import inspect
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -22,6 +23,8 @@ class Settings(dict[str, Any]):
                 raise mistake('', '', f"Runner has no argument '{key}'.{suggest(key, KEYS)}")
             if value is not None:
                 self[key] = value
+        if inspect.isfunction(self.get('custom_step')):
+            self['custom_step'] = {'type': self['custom_step']}
         if self.get('model') is None:
             raise mistake(self.source, '', f"'model' is missing.{self._near_miss('model')}")
 

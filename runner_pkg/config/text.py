@@ -12,6 +12,7 @@ from typing import Any
 from mmengine.config import Config
 
 from runner_pkg.compat.configs import content_of
+from runner_pkg.config.own_code import OwnCode
 from runner_pkg.config.usage import Usage
 from runner_pkg.logs.redact import redact
 
@@ -43,8 +44,10 @@ def _is_name(key: Any) -> bool:
 
 
 class _Writer:
-    def __init__(self) -> None:
+    def __init__(self, code: OwnCode) -> None:
         self.imports: dict[str, str] = {}
+        self.uses_of_own_code = 0
+        self._code = code
 
     def value(self, value: Any, indent: int, used: int = 0) -> str:
         if isinstance(value, Mapping):
@@ -77,7 +80,7 @@ class _Writer:
         if type(value).__name__ == 'Tensor' and value.ndim == 1 and len(value) <= _MOST_CLASSES:
             numbers, kind = self.value(value.tolist(), 0), self._leaf(value.dtype)
             return f'{self._module("torch")}.tensor({numbers}, dtype={kind})'
-        if isinstance(value, functools.partial):
+        if isinstance(value, functools.partial) and not self._leaf(value.func).startswith("'<"):
             given = [self.value(each, 0) for each in (value.func, *value.args)]
             given += [f'{key}={self.value(each, 0)}' for key, each in value.keywords.items()]
             return f'{self._module("functools")}.partial({", ".join(given)})'
@@ -85,6 +88,9 @@ class _Writer:
             return f'{self._leaf(value.__self__)}.{value.__name__}'
         if dotted_name(value):
             return f'{self._module(value.__module__)}.{value.__qualname__}'
+        if source := self._code.source_of(value):
+            self.uses_of_own_code += 1
+            return source
         return repr(f'<{getattr(value, "__name__", type(value).__name__)} object>')
 
     def _module(self, name: str) -> str:
@@ -111,14 +117,22 @@ def _wrapped(
     return f'{opening}\n{inner}{" " * indent}{closing}'
 
 
-def to_python(settings: Mapping[str, Any]) -> str:
-    writer = _Writer()
-    lines = []
+def to_python(settings: Mapping[str, Any], code: OwnCode | None = None) -> str:
+    """The definitions in `code` come after the plain values, which they may use."""
+    code = code or OwnCode()
+    writer = _Writer(code)
+    plain: list[str] = []
+    later: list[str] = []
     for key, value in settings.items():
-        target = key if _is_name(key) else f'globals()[{key!r}]'
-        lines.append(f'{target} = {writer.value(value, 0, len(target) + 3)}\n')
+        target, uses = key if _is_name(key) else f'globals()[{key!r}]', writer.uses_of_own_code
+        text = writer.value(value, 0, len(target) + 3)
+        if text != target:
+            (later if writer.uses_of_own_code > uses else plain).append(f'{target} = {text}\n')
     imports = [f'import {name} as {alias}\n' for name, alias in sorted(writer.imports.items())]
-    return ''.join([*imports, '\n', *lines] if imports else lines)
+    definitions = [f'\n{each}\n\n' for each in code.definitions()]
+    if definitions or later:
+        imports += [f'{line}\n' for line in code.imports()]
+    return ''.join([*imports, '\n' if imports else '', *plain, *definitions, *later])
 
 
 class RunConfig(Config):  # type: ignore[misc]
@@ -131,7 +145,7 @@ class RunConfig(Config):  # type: ignore[misc]
 
     @property
     def pretty_text(self) -> str:
-        return to_python(copy_tree(self))
+        return to_python(copy_tree(self), usage_of(self).code)
 
     @property
     def redacted_text(self) -> str:

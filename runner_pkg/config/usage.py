@@ -1,12 +1,14 @@
 """Which top-level names a config's files assign and read, and so which of them do nothing."""
 
 import ast
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from runner_pkg.config.keys import KEYS
+from runner_pkg.config.own_code import OwnCode
 
 # Names that other trainers read at the top level, and the key that does their work here.
 HOMES = {
@@ -41,9 +43,10 @@ class Usage:
 
     files: list[_File] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+    code: OwnCode = field(default_factory=OwnCode)
 
     def add_python(self, path: str, text: str) -> None:
-        tree = ast.parse(text)
+        tree = self.code.trees[os.path.abspath(path)] = ast.parse(text)
         read = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
         names = (node for node in ast.walk(tree) if isinstance(node, ast.Name))
         read |= {node.id for node in names if isinstance(node.ctx, ast.Load)}

@@ -14,7 +14,7 @@ def first_batch_digest(batch: Any) -> str | None:
 
 def warn_if_ranks_share(digest: str | None, key: str) -> None:
     """Every rank calls this, with None if it had no batch."""
-    if comm.world_size() > 1 and len(set(comm.all_gather(digest))) == 1 and digest:
+    if comm.world_size() > 1 and comm.all_equal(digest) and digest:
         MMLogger.get_current_instance().warning(
             f'{key}: every rank began with the same batch, so they repeat each other. Have the '
             'dataset or the sampler give each rank its share, by torch.distributed.get_rank().'

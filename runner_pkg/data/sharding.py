@@ -65,8 +65,7 @@ def sharded(loader: Any, seed: int, *, training: bool) -> Any:
         if type(inner) in _SHARDABLE:
             sampler = ShardedSampler(inner, seed, pad=training)
             mine = _evidence_of_data(loader.dataset, sampler)
-    everyones = comm.all_gather(mine)
-    return with_sampler(loader, sampler) if mine and len(set(everyones)) == 1 else loader
+    return with_sampler(loader, sampler) if comm.all_equal(mine) and mine else loader
 
 
 def _evidence_of_data(dataset: Any, sampler: ShardedSampler) -> str:

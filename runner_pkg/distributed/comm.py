@@ -84,6 +84,11 @@ def all_gather(value: T) -> list[T]:
     return cast(list[T], values)
 
 
+def all_equal(value: object) -> bool:
+    """Whether every rank gives the same value."""
+    return all(each == value for each in all_gather(value))
+
+
 def broadcast(value: T, source: int = 0) -> T:
     box = [value]
     if world_size() > 1:

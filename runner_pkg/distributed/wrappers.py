@@ -93,6 +93,12 @@ def _is_dtensor(value: Any) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def whole(tensor: Any) -> torch.Tensor:
+    """All of a tensor that may be sharded, in which case every rank must call this."""
+    result: torch.Tensor = tensor.full_tensor() if _is_dtensor(tensor) else tensor
+    return result
+
+
 def mesh_of(model: Any) -> Any:
     return next((p.device_mesh for p in model.state_dict().values() if _is_dtensor(p)), None)
 

@@ -16,9 +16,10 @@ from runner_pkg.engine.context import RunContext
 from runner_pkg.engine.dispatch import Dispatcher
 from runner_pkg.engine.stopping import Stopper
 from runner_pkg.loops.built import Loops
+from runner_pkg.state import frozen
 from runner_pkg.state.catalog import Catalog
 from runner_pkg.state.finite import WeightGuard
-from runner_pkg.state.layout import FORMAT, Checkpoint, Meta, Notes, RankState, SharedState
+from runner_pkg.state.layout import FORMAT, Checkpoint, LeftOut, Meta, Notes, RankState, SharedState
 from runner_pkg.state.plain import Flattener
 from runner_pkg.state.policy import CheckpointPolicy, catalog_of, policies_of
 from runner_pkg.state.position import Position
@@ -61,6 +62,7 @@ class Checkpoints:
     ) -> None:
         self.requests: list[SaveRequest] = []
         self.latest: Latest | None = None
+        self.frozen: LeftOut | None = None  # the weights to leave out, while they stay the same
         self.saver = Saver(context.folder.work_dir, context.timeline, context.logger.warning)
         self._context, self._state, self._loops = context, state, loops
         self._dispatcher, self._stopper = dispatcher, stopper
@@ -86,7 +88,8 @@ class Checkpoints:
         learner = self._state.learner
         wanted = any(policy.background for policy in self.policies())
         if wanted and comm.rank() == 0 and not is_sharded(learner.model):
-            values = list(learner.module.state_dict().values())
+            skipped = self.frozen['fingerprints'] if self.frozen else {}
+            values = [v for key, v in learner.module.state_dict().items() if key not in skipped]
             for wrapper in learner.wrappers:
                 for state in wrapper.optimizer.state.values():
                     values += state.values() if isinstance(state, dict) else ()
@@ -172,6 +175,8 @@ class Checkpoints:
         if self._dispatcher.stage in _UNDER_WAY:
             content['runner_pkg']['saved_inside'] = self._dispatcher.stage
         context.call_hook('before_save_checkpoint', checkpoint=content)
+        if self.frozen and self.frozen['fingerprints']:
+            content['runner_pkg']['left_out'] = frozen.leave_out(content, self.frozen)
         return content
 
     def save_here(self) -> str:

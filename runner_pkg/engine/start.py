@@ -1,29 +1,35 @@
 """Carrying out a start plan: initialise, then load weights or go back to a checkpoint."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from runner_pkg.compat.patching import replaced
 from runner_pkg.config.diff import describe_changes
 from runner_pkg.devices import rng
 from runner_pkg.distributed import comm, launch, wrappers
 from runner_pkg.engine.checkpoints import Checkpoints, Latest
 from runner_pkg.engine.context import RunContext
 from runner_pkg.engine.start_plan import StartPlan, StartRequest
-from runner_pkg.errors import a_few
+from runner_pkg.errors import CheckpointError, a_few
+from runner_pkg.logs.redact import redact_text
 from runner_pkg.loops.built import Loops
 from runner_pkg.models.loss import load_loss_state, loss_parameters, loss_state
 from runner_pkg.models.preparation import apply_memory_options, initialise
-from runner_pkg.state import weights
+from runner_pkg.state import frozen, weights
 from runner_pkg.state.catalog import Found
+from runner_pkg.state.layout import Checkpoint
 from runner_pkg.state.parts.base import Saved
 from runner_pkg.state.plain import revive
 from runner_pkg.state.position import Position
 from runner_pkg.state.run_state import RunState
+from runner_pkg.state.store import is_remote
 
 
 class Start:
@@ -44,6 +50,7 @@ class Start:
         self._checkpoints, self._load_weights = checkpoints, load_weights
         self._learner = state.learner
         self._has_started = False
+        self._loaded_from: str | None = None
 
     def ask(self, *, resume: object, load_from: object) -> None:
         """Start in another way than the config says."""
@@ -69,10 +76,11 @@ class Start:
                 logger.info(f'No checkpoint in {self._context.folder.work_dir}: starting afresh.')
             if plan.weights and not self._learner.weights_loaded:
                 self._load_weights(plan.weights)
+            self._note_frozen()
         self._learner.weights_loaded = True
         if finished:
             logger.info(
-                f'This run finished at step {self._loops.iter}, so there is nothing to do. '
+                f'This run finished after step {self._loops.iter}, so there is nothing to do. '
                 'Raise max_epochs or max_iters to train on.'
             )
         else:
@@ -109,11 +117,44 @@ class Start:
             torch.manual_seed(rng.derive(context.seed, 'device', comm.rank())[0])
             rng.seed_host(context.seed, 'rank', comm.rank())
 
+    def _note_frozen(self) -> None:
+        if self._context.settings.get('save_frozen', True):
+            return
+        found, source = frozen.frozen_in(self._learner.module), self._loaded_from
+        if not found:
+            self._context.logger.warning('save_frozen=False does nothing: no parameter is frozen.')
+        if source:
+            source = (
+                redact_text(source)
+                if is_remote(source)
+                else os.path.abspath(os.path.expanduser(source))
+            )
+        self._checkpoints.frozen = {'fingerprints': found, 'load_from': source}
+
+    def _put_back_frozen(self, content: Mapping[str, Any], path: object, base: str | None) -> None:
+        """If the file lacks frozen weights. They come from the model as built, or from `base`."""
+        left_out = content.get('runner_pkg', {}).get('left_out')
+        if not left_out:
+            return
+        differing = frozen.put_back(content, left_out, self._learner.module)
+        if comm.any_rank([bool(differing)])[0] and left_out['load_from']:
+            self._context.logger.info(f'{path} lacks the frozen weights that its run had loaded.')
+            with replaced(self, resumes=False):  # hooks must treat that file as they did then
+                self.read_weights(base or left_out['load_from'], strict=False, phase='train')
+            differing = frozen.put_back(content, left_out, self._learner.module)
+        if differing := next(filter(None, comm.all_gather(differing)), []):
+            raise CheckpointError(
+                f'{path} was saved without its frozen weights, and this model has others: '
+                f'{a_few(differing)}. Build it as that run did: from the same pretrained weights, '
+                f'in the same dtype, and with randomness.seed={content["meta"]["seed"]}.'
+            )
+
     def read_weights(self, source: str, *, strict: bool, phase: str | None) -> dict[str, Any]:
         """Load weights alone, and return the file's content."""
         context, learner = self._context, self._learner
         trust = bool(context.settings.get('trust_checkpoint'))
         content = weights.read_on_all_ranks(source, trust=trust)
+        self._put_back_frozen(content, redact_text(source), None)
         context.call_hook('after_load_checkpoint', checkpoint=content)
         weights.load_matching(
             learner.module,
@@ -133,7 +174,7 @@ class Start:
             context.logger.warning(
                 f"The file lacks the loss's {a_few(learned)}: they stay as built."
             )
-        learner.weights_loaded = True
+        learner.weights_loaded, self._loaded_from = True, source
         return content
 
     def _restore(self, found: Found, *, tell_hooks: bool) -> bool:
@@ -170,18 +211,27 @@ class Start:
 
             sharded.fill(found.path, found.content, wrappers.mesh_of(self._learner.model))
         content = revive(found.content)
+        load_from = self.request.load_from
+        is_base = load_from and Path(load_from).resolve() != found.path.resolve()
+        self._put_back_frozen(content, found.path, load_from if is_base else None)
+        self._go_on_leaving_out(content)
         if tell_hooks:
             self._context.call_hook('after_load_checkpoint', checkpoint=content)
         ours = content.get('runner_pkg', {})
         noted = {**ours, **ours.get('notes', {})}
         return Saved(found.path, content, noted.get('shared', {}), noted.get('ranks', []))
 
+    def _go_on_leaving_out(self, content: Checkpoint) -> None:
+        """Only what is known to come back: the rest may have changed earlier in the run."""
+        if not self._context.settings.get('save_frozen', True):
+            self._checkpoints.frozen = content.get('runner_pkg', {}).get('left_out')
+
     def _announce(
         self, found: Found, position: Position, reasons: list[str], changes: list[str]
     ) -> None:
         logger = self._context.logger
         epoch = f' (epochs done: {position.epoch})' if self._loops.by_epoch else ''
-        logger.info(f'Resuming from {found.path} at step {position.iter}{epoch}.')
+        logger.info(f'Resuming from {found.path} after step {position.iter}{epoch}.')
         if reasons:
             logger.warning(f'This resume is not bit-exact: {"; ".join(reasons)}.')
         if changes:

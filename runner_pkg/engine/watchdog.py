@@ -69,13 +69,12 @@ class Watchdog:
         validating = self._context.hub.get_info('loop_stage') == 'val'
         stream = getattr(self._loops.val if validating else self._loops.train, 'stream', None)
         doing = phase.label + (' (validation)' if validating and phase.name != 'validation' else '')
-        lines = [
-            f'Watchdog: no progress for {stuck_s:.1f} s at step {self._loops.iter + 1}, in {doing}.'
-        ]
+        place = f'{self._timeline.when(self._loops.iter)}, in {doing}'
+        lines = [f'Watchdog: no progress for {stuck_s:.1f} s {place}.']
         if comm.world_size() > 1:
             lines[0] = f'[rank {comm.rank()}] {lines[0]}'
             with suppress(RuntimeError):  # the store goes down with its rank
-                lines.append(self._who_is_behind(doing, phase is self._timeline.ranks))
+                lines.append(self._who_is_behind(place, phase is self._timeline.ranks))
         if stream:
             waiting = (
                 phase.name in ('data_wait', 'loader_start') or phase.label == 'validation data'
@@ -100,14 +99,14 @@ class Watchdog:
                     return self._stacks.read_text(errors='replace').rstrip()
         return '  (no answer)'
 
-    def _who_is_behind(self, doing: str, waiting: bool) -> str:
+    def _who_is_behind(self, place: str, waiting: bool) -> str:
         """Ranks meet in the rendezvous store, since a collective would hang with the rest.
 
         The rank behind has entered the fewest collectives. Its phase would not tell, because
         FSDP and SyncBatchNorm wait for other ranks inside forward.
         """
         store = rendezvous_store()
-        mine = [comm.collectives_entered(), waiting, self._loops.iter + 1, comm.rank(), doing]
+        mine = [comm.collectives_entered(), waiting, self._loops.iter, comm.rank(), place]
         store.set(_key(comm.rank()), orjson.dumps(mine).decode())
         self._posted = True
         self._done.wait(3 * self._poll_s)
@@ -117,8 +116,8 @@ class Watchdog:
             if not state:
                 return f'Behind: rank {rank}, which reports no stall: it is slow, frozen or dead.'
             states.append(orjson.loads(state))
-        *_, step, rank, doing = min(states)
-        return f'Behind: rank {rank}, at step {step}, in {doing}.'
+        *_, rank, place = min(states)
+        return f'Behind: rank {rank}, {place}.'
 
     def _withdraw(self) -> None:
         """So that this stall is not taken for a later one. A deleted key would block a reader."""

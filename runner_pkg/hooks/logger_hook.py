@@ -226,7 +226,7 @@ class LoggerHook(Hook):
         shown = {**metrics, **{key: f'{value:.{self._digits}f}' for key, value in scalars.items()}}
         text = '  '.join(f'{key}: {value}' for key, value in shown.items())
         title = (
-            'Test' if phase == 'test' else f'Validation at step {step}' if step else 'Validation'
+            'Test' if phase == 'test' else f'Validation after step {step}' if step else 'Validation'
         )
         runner.logger.info(f'{title}  {text}  ({seconds:.1f} s)')
         self._sink.write(Record(phase, step, epoch, {**metrics, **scalars}, duration_s=seconds))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from runner_pkg.data.batches import TARGET_KEYS
+from runner_pkg.data.batches import TARGET_KEYS, as_arguments
 from runner_pkg.errors import RunError
 from runner_pkg.logs.history import is_scalar
 from runner_pkg.logs.names import is_loss
@@ -14,10 +14,8 @@ _TOTALS = ('total_loss', 'loss_total')
 
 
 def call_model(model: Callable[..., Any], data: Any) -> Any:
-    """With `*` for a tuple and `**` for a dict."""
-    if isinstance(data, (list, tuple)):
-        return model(*data)
-    return model(**data) if isinstance(data, Mapping) else model(data)
+    args, kwargs = as_arguments(data)
+    return model(*args, **kwargs)
 
 
 def named_losses(output: Any) -> dict[str, Any] | None:

@@ -17,6 +17,7 @@ from runner_pkg.data.batches import digest_of, length_of
 from runner_pkg.data.seeking import sampler_of
 from runner_pkg.data.sharding import ShardedSampler
 from runner_pkg.distributed import comm
+from runner_pkg.errors import RunError
 from runner_pkg.filesystem.files import jsonable
 from runner_pkg.loops.steps import Step
 
@@ -54,12 +55,22 @@ def write_predictions(step: Step, loader: Any, path: Path, between: Callable[[],
 
 
 def _own_share(batches: Iterator[Any]) -> Iterator[Any]:
-    """Ranks that all begin with the same batch have the same data, and take its batches in turn."""
-    first = list(itertools.islice(batches, 1))
-    whole = itertools.chain(first, batches)
-    if comm.world_size() > 1 and len(set(comm.all_gather(digest_of(first)))) == 1:
-        return itertools.islice(whole, comm.rank(), None, comm.world_size())
-    return whole
+    """Ranks that begin with the same batches have the same data, and take its batches in turn."""
+    ranks = comm.world_size()
+    turn = list(itertools.islice(batches, ranks))
+    if ranks == 1 or not comm.all_equal(digest_of(turn)):
+        yield from itertools.chain(turn, batches)
+        return
+    while turn:
+        # A rank that gets none of the last turn must still take part in the next comparison.
+        yield turn[comm.rank()] if comm.rank() < len(turn) else None
+        turn = list(itertools.islice(batches, ranks))
+        if not comm.all_equal(digest_of(turn)):
+            raise RunError(
+                'predict(): the ranks began with the same batches, so each predicted a share of '
+                'them, but their later batches differ. The output lacks samples. Give every rank '
+                'the same data, or predict on one process.'
+            )
 
 
 def _in_turn(waiting: list[deque[bytes]], done: int) -> Iterator[bytes]:

@@ -15,7 +15,6 @@ from runner_pkg.data.stream import Stream
 from runner_pkg.distributed.wrappers import is_ddp, is_sharded
 from runner_pkg.errors import ConfigError
 from runner_pkg.logs import names
-from runner_pkg.loops.feeding import Feeder
 from runner_pkg.loops.plain_model import (
     as_predictions,
     as_samples,
@@ -27,6 +26,7 @@ from runner_pkg.loops.plain_model import (
 )
 from runner_pkg.loops.weighing import is_summed, predicts_next_token, weight_of_labels, weight_under
 from runner_pkg.models.accumulation import Weight
+from runner_pkg.models.feeding import Feeder
 from runner_pkg.models.learner import Learner
 from runner_pkg.registry import STEPS
 from runner_pkg.timeline.recorder import Timeline

@@ -12,6 +12,7 @@ from torch import nn
 from runner_pkg.compat.modules import buffer_table, uncompiled
 from runner_pkg.data.batches import as_arguments, to_device
 from runner_pkg.devices import rng
+from runner_pkg.models.feeding import Feeder
 from runner_pkg.models.learner import Learner
 from runner_pkg.models.modes import evaluating
 
@@ -40,7 +41,7 @@ def arguments_for(learner: Learner, batch: Any) -> tuple[tuple[Any, ...], dict[s
         args, kwargs = as_arguments(preprocessor(batch, False))
         return args, {**kwargs, 'mode': 'tensor'}
     batch = to_device(batch, learner.device)
-    return as_arguments(batch if learner.loss is None else batch[0])
+    return as_arguments(Feeder(learner.module).inputs(batch, own_loss=learner.loss is None))
 
 
 @contextmanager

@@ -68,6 +68,13 @@ class Notes(TypedDict, total=False):
     finished: bool
 
 
+class LeftOut(TypedDict):
+    """The frozen weights that a file lacks, and where its run had loaded weights from."""
+
+    fingerprints: dict[str, str]
+    load_from: str | None
+
+
 class OurEntry(TypedDict, total=False):
     format: int
     version: str
@@ -76,6 +83,7 @@ class OurEntry(TypedDict, total=False):
     ranks: list[RankState]
     shards: dict[str, int]  # the checksum of each file of a sharded checkpoint
     saved_inside: str  # the stage, if it is one in which the state is not whole
+    left_out: LeftOut
     notes: Notes  # added when the checkpoint is read
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from runner_pkg.timeline.record import Totals
 
 HOOK = 'hook:'
+_OF_A_STEP = ('loader_start', 'data_wait', 'forward', 'backward', 'optimizer')
 
 
 @dataclass(slots=True, eq=False)
@@ -94,6 +95,14 @@ class Timeline:
 
     def remove_listener(self, listener: Listener) -> None:
         self.listeners = tuple(each for each in self.listeners if each != listener)
+
+    def when(self, done: int) -> str:
+        """For a message. Steps are numbered from 1, and `done` of them are behind the loop."""
+        phase = self.current
+        in_a_step = phase.name in _OF_A_STEP or phase.label.endswith('_train_iter')
+        if in_a_step:
+            return f'at step {done + 1}'
+        return f'after step {done}' if done else 'before the first step'
 
     def compute_s(self) -> float:
         return self.forward.seconds + self.backward.seconds + self.optimizer.seconds

@@ -97,3 +97,22 @@ def test_several_sets_give_what_one_process_gives(job, model_keys):
     names = ('few/census/count', 'more/census/count', 'more/census/in_order')
     seen = [[each[name] for name in ('iter', *names)] for each in done.records('val')]
     assert seen == [[6, 3, 11, 1], [12, 3, 11, 1]]
+
+
+@pytest.mark.slow
+def test_predict_does_not_drop_samples_in_silence_when_ranks_only_begin_alike(job):
+    checkpoint = job(train_cfg=dict(max_epochs=1)).run(1).work_dir / 'epoch_1.pth'
+    data = dict(dataset=dict(type='AlikeAtFirst'), batch_size=2)
+    done = job(predict_dataloader=data).run(2, checkpoint, command='predict', check=False)
+    assert done.codes == [1, 1] and 'The output lacks samples' in done.output(0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('fsdp', [False, True])
+def test_files_without_frozen_weights_resume_exactly_on_two_ranks(job, fsdp):
+    keys = dict(delicate=True, freeze='blocks.0', save_frozen=False, fsdp=fsdp)
+    whole, again = job(**keys).run(2), job(**keys)
+    again.run(2, '--resume', whole.work_dir / 'iter_5.pth')
+    torch.testing.assert_close(again.seen()['weights'], whole.seen()['weights'], rtol=0, atol=0)
+    path = whole.work_dir / ('iter_5.pth/state.pth' if fsdp else 'iter_5.pth')
+    assert not [key for key in torch.load(path)['state_dict'] if key == 'blocks.0.0.weight']

@@ -58,7 +58,7 @@ def test_out_dir_is_written_to_and_resumed_from(tmp_path):
     cfg = saving(tmp_path, interval=1, out_dir=str(tmp_path / 'out'))
     with pytest.raises(kit.Crash):
         kit.train(cfg, kit.crash_at(7))
-    assert 'out/run/epoch_1.pth at step 5' in kit.log_of(kit.train(cfg, resume=True))
+    assert 'out/run/epoch_1.pth after step 5' in kit.log_of(kit.train(cfg, resume=True))
     assert len(kit.checkpoints(tmp_path / 'out/run')) == 3 and not kit.checkpoints(tmp_path / 'run')
 
 
@@ -85,7 +85,7 @@ def test_a_renamed_work_dir_finds_its_files_under_out_dir(tmp_path):
     with pytest.raises(kit.Crash):
         kit.train(cfg, kit.crash_at(7))
     renamed = (tmp_path / 'run').rename(tmp_path / 'renamed')
-    assert 'epoch_1.pth at step 5' in kit.log_of(kit.train(cfg, work_dir=renamed, resume=True))
+    assert 'epoch_1.pth after step 5' in kit.log_of(kit.train(cfg, work_dir=renamed, resume=True))
 
 
 def test_a_run_does_not_resume_from_another_that_shares_its_out_dir(tmp_path, monkeypatch):
@@ -133,4 +133,4 @@ def test_a_subclass_of_any_name_spares_an_older_run_and_resumes(tmp_path, kind, 
     assert kit.checkpoints(aside) == ['m_1.pth', 'm_2.pth', 'm_3.pth']
     assert kit.checkpoints(tmp_path / 'out/run') == ['iter_7.pth', 'm_1.pth']
     resumed = train(resume=True)
-    assert 'at step 7' in kit.log_of(resumed) and kit.weights(resumed) == kit.weights(whole)
+    assert 'after step 7' in kit.log_of(resumed) and kit.weights(resumed) == kit.weights(whole)

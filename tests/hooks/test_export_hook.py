@@ -7,6 +7,7 @@ from torch import nn
 
 from runner_pkg.errors import ConfigError
 from runner_pkg.hooks import ExportHook
+from tests import kit
 
 HOOK = dict(type='ExportHook')
 pytestmark = pytest.mark.filterwarnings('ignore:.*torch.jit.*')
@@ -107,3 +108,14 @@ def test_a_folder_that_cannot_be_written_fails_before_the_first_step(make_run):
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ConfigError, match=message):
         ExportHook(**arguments)
+
+
+@pytest.mark.parametrize(
+    'form', [lambda x, y: dict(input=x, label=y, name='a'), lambda x, y: (x, y, 'a')]
+)
+def test_with_a_loss_it_finds_the_input_in_any_form_of_batch(tmp_path, form):
+    loader = dict(dataset=[form(*each) for each in kit.Points()], batch_size=4)
+    hooks = [dict(type='ExportHook', format='trace')]
+    runner = kit.train(kit.config(tmp_path, train_dataloader=loader, custom_hooks=hooks))
+    points = torch.randn(3, 4)
+    torch.testing.assert_close(load(tmp_path / 'model.pt')(points), runner.model.eval()(points))

@@ -227,7 +227,7 @@ def test_a_finished_run_does_nothing_until_its_limit_is_raised(tmp_path, by_epoc
     kit.train(make('a', 2))
     calls = kit.Calls()
     again = kit.train(make('a', 2), calls, resume=True)
-    assert not calls.at('before_train') and 'finished at step 10' in kit.log_of(again)
+    assert not calls.at('before_train') and 'finished after step 10' in kit.log_of(again)
     longer = kit.train(make('a', 4), calls, resume=True)
     assert calls.at('after_val_epoch') == [15, 20]
     assert kit.weights(longer) == kit.weights(kit.train(make('b', 4)))

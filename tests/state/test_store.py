@@ -46,7 +46,7 @@ def test_a_damaged_newest_file_is_named_and_passed_over(tmp_path, kind):
     resumed = kit.train(kit.config(tmp_path), resume=True)
     assert 'epoch_3.pth is damaged' in kit.log_of(
         resumed
-    ) and 'epoch_2.pth at step 10' in kit.log_of(resumed)
+    ) and 'epoch_2.pth after step 10' in kit.log_of(resumed)
     assert kit.weights(resumed) == kit.weights(whole) and not list(tmp_path.glob('.*writing'))
 
 
@@ -221,7 +221,7 @@ def test_a_run_folder_of_each_format_still_opens_and_resumes(tmp_path, folder):
         r['iter'] for r in run.records() if r['kind'] == 'val'
     ] == [5]
     resumed = kit.train(kit.config(tmp_path / 'old', workers=1), resume=True)
-    assert 'at step 7' in kit.log_of(resumed) and 'not bit-exact' not in kit.log_of(resumed)
+    assert 'after step 7' in kit.log_of(resumed) and 'not bit-exact' not in kit.log_of(resumed)
     # To rounding only, since the fixture's first steps ran on another machine.
     whole = kit.train(kit.config(tmp_path / 'new', workers=1))
     torch.testing.assert_close(resumed.model[4].weight, whole.model[4].weight, rtol=0, atol=1e-4)

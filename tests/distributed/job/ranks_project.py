@@ -20,6 +20,15 @@ from runner_pkg.registry import DATASETS, HOOKS, METRICS, MODELS
 
 
 @DATASETS.register_module()
+class AlikeAtFirst(torch.utils.data.IterableDataset):
+    """It divides itself among the ranks, and begins with the same samples on each."""
+
+    def __iter__(self):
+        own = float(torch.distributed.get_rank() + 1)
+        return (Points()[0][0] * (own if index > 3 else 1) for index in range(8))
+
+
+@DATASETS.register_module()
 class Points(torch.utils.data.Dataset):
     """The first feature is a hundredth of the index, so a batch says which samples it holds."""
 

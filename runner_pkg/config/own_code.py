@@ -1,0 +1,59 @@
+"""Classes and functions that a config defines itself. Its saved copy must define them again."""
+
+import ast
+import os
+from dataclasses import dataclass, field
+from types import CodeType
+
+_Definition = ast.ClassDef | ast.FunctionDef
+
+
+@dataclass
+class OwnCode:
+    """`trees` has each Python file by its path, a config before its bases."""
+
+    trees: dict[str, ast.Module] = field(default_factory=dict)
+
+    def _top_level(self) -> list[ast.stmt]:
+        return [node for tree in reversed(self.trees.values()) for node in tree.body]
+
+    def definitions(self) -> list[str]:
+        return [ast.unparse(node) for node in self._top_level() if isinstance(node, _Definition)]
+
+    def imports(self) -> list[str]:
+        nodes = (
+            node for node in self._top_level() if isinstance(node, ast.Import | ast.ImportFrom)
+        )
+        absolute = (node for node in nodes if not getattr(node, 'level', 0))
+        lines = (ast.unparse(node) for node in absolute if not _imports_read_base(node))
+        return list(dict.fromkeys(lines))
+
+    def source_of(self, value: object) -> str | None:
+        """The name of one of the definitions, or the text of a lambda."""
+        name, code = getattr(value, '__qualname__', None), getattr(value, '__code__', None)
+        if any(isinstance(node, _Definition) and node.name == name for node in self._top_level()):
+            return name
+        if name != '<lambda>' or code is None:  # one in a function may hold that one's variables
+            return None
+        tree = self.trees.get(os.path.abspath(code.co_filename), ast.Module([], []))
+        on_its_line = [
+            node
+            for node in ast.walk(tree)
+            if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno
+        ]
+        same = [n for n in on_its_line if len(on_its_line) == 1 or _code_of(n) == _gist(code)]
+        return ast.unparse(same[0]) if len(same) == 1 else None
+
+
+def _imports_read_base(node: ast.Import | ast.ImportFrom) -> bool:
+    """mmengine would take the saved config for one in its lazy style."""
+    return any(alias.name == 'read_base' for alias in node.names)
+
+
+def _gist(code: CodeType) -> tuple[object, ...]:
+    return code.co_varnames, code.co_consts, code.co_names
+
+
+def _code_of(node: ast.Lambda) -> tuple[object, ...]:
+    outer = compile(ast.Expression(node), '', 'eval')
+    return _gist(next(each for each in outer.co_consts if isinstance(each, CodeType)))
