@@ -29,7 +29,7 @@ KEYS: dict[str, tuple[type, ...]] = {
 SECTIONS = {
     'env_cfg': (
         *('cudnn_benchmark', 'mp_cfg', 'dist_cfg', 'resource_limit'),
-        *('num_threads', 'gc_freeze', 'gc_threshold'),
+        *('num_threads', 'keep_freed_memory', 'gc_freeze', 'gc_threshold'),
     ),
     'env_cfg.mp_cfg': ('mp_start_method', 'opencv_num_threads'),
     'randomness': ('seed', 'diff_rank_seed', 'deterministic'),

@@ -1,7 +1,10 @@
 """`env_cfg`: settings of the whole process."""
 
+import ctypes
 import gc
 import multiprocessing
+import os
+import platform
 import resource
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,6 +14,9 @@ import torch
 
 from runner_pkg.config.values import whole_number
 from runner_pkg.devices.device import pick_fastest_kernels
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # as in malloc.h
+_LARGEST_HEAP_BLOCK_BYTES = 32 << 20
 
 
 def apply(env_cfg: Mapping[str, Any]) -> None:
@@ -46,3 +52,22 @@ def garbage_settings(env_cfg: Mapping[str, Any]) -> Iterator[None]:
         gc.set_threshold(*before)
         if env_cfg.get('gc_freeze'):
             gc.unfreeze()
+
+
+@contextmanager
+def keeping_freed_memory(env_cfg: Mapping[str, Any], device: torch.device) -> Iterator[None]:
+    """On the CPU. glibc hands what a step frees back to the system, and the next step then takes a
+    fault for each page of it. It leaves alone a user who has tuned glibc."""
+    tuned = any(name.startswith(('MALLOC_', 'GLIBC_TUNABLES')) for name in os.environ)
+    wanted = env_cfg.get('keep_freed_memory', device.type == 'cpu' and not tuned)
+    if not wanted or platform.libc_ver()[0] != 'glibc':
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    # Setting either stops glibc from adapting both, so they end as the most that it would choose.
+    libc.mallopt(_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK_BYTES)
+    libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+    try:
+        yield
+    finally:
+        libc.mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_HEAP_BLOCK_BYTES)

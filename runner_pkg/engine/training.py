@@ -17,7 +17,7 @@ from runner_pkg.engine.checkpoints import Checkpoints
 from runner_pkg.engine.context import RunContext
 from runner_pkg.engine.diagnosing import gather_facts, write_diagnosis
 from runner_pkg.engine.dispatch import Dispatcher
-from runner_pkg.engine.environment import garbage_settings
+from runner_pkg.engine.environment import garbage_settings, keeping_freed_memory
 from runner_pkg.engine.profile_requests import ProfileRequests
 from runner_pkg.engine.start import Start
 from runner_pkg.engine.stopping import Halt, Stopper
@@ -103,7 +103,9 @@ class Training:
         with ExitStack() as stack:
             stack.enter_context(self._step.training())
             stack.enter_context(self._timeline.watching_garbage())
-            stack.enter_context(garbage_settings(context.settings.get('env_cfg') or {}))
+            env_cfg = context.settings.get('env_cfg') or {}
+            stack.enter_context(garbage_settings(env_cfg))
+            stack.enter_context(keeping_freed_memory(env_cfg, learner.device))
             if weights := self._checkpoints.saver.guard:
                 scaled = any(map(scales_gradients, learner.wrappers))
                 is_loss, fail = self._step.is_loss, self._stopper.fail

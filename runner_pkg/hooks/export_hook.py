@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from runner_pkg.compat.hooks import averaged_weights
 from runner_pkg.data.batches import count_samples
@@ -100,20 +101,25 @@ class ExportHook(Hook):
             return
         model, path = bare_model(learner_of(runner)), Path(runner.work_dir, self.path).absolute()
         averaged = averaged_weights(getattr(runner, 'hooks', ()))
-        with self.never_fatal(runner, f'export the model to {path}'), averaged, undisturbed(model):
+        with self.never_fatal(runner, f'export the model to {path}'), averaged:
             require_whole(model)
             if self.format == 'pretrained':
                 self._save_pretrained(model, runner.train_dataloader, path)
                 runner.logger.info(f'Saved the model to {path}, for from_pretrained.')
-                return
-            # A run that is resumed at its end sees no batch.
-            batch = next(iter(runner.train_dataloader)) if self._batch is None else self._batch
-            args, kwargs = arguments_for(learner_of(runner), batch)
-            call = TensorCall(model, args, {k: v for k, v in kwargs.items() if k not in self.omit})
-            samples = count_samples(batch) or 1
-            self._export(call, samples, path)
-            inputs = ', '.join(self._describe(tensor, samples) for tensor in call.example())
-            runner.logger.info(f'Exported the model to {path} and checked it. Inputs: {inputs}')
+            else:
+                with undisturbed(model):
+                    inputs = self._trace(runner, model, path)
+                runner.logger.info(f'Exported the model to {path} and checked it. Inputs: {inputs}')
+
+    def _trace(self, runner: RunnerLike, model: nn.Module, path: Path) -> str:
+        """Returns a description of the inputs."""
+        # A run that is resumed at its end sees no batch.
+        batch = next(iter(runner.train_dataloader)) if self._batch is None else self._batch
+        args, kwargs = arguments_for(learner_of(runner), batch)
+        call = TensorCall(model, args, {k: v for k, v in kwargs.items() if k not in self.omit})
+        samples = count_samples(batch) or 1
+        self._export(call, samples, path)
+        return ', '.join(self._describe(tensor, samples) for tensor in call.example())
 
     def _export(self, call: TensorCall, samples: int, path: Path) -> None:
         example = call.example()

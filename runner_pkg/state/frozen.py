@@ -6,6 +6,7 @@ weights from there only if they have that fingerprint.
 
 import hashlib
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,15 +18,24 @@ from runner_pkg.state.layout import LeftOut
 
 # Where a checkpoint holds the model's weights, and what their keys begin with there.
 _SECTIONS = {'state_dict': '', 'ema_state_dict': 'module.'}
+_ROW, _ROWS_AT_ONCE = 4096, 64
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
+@cache
+def _multipliers(device: torch.device) -> torch.Tensor:
+    """Fixed for good, since stored fingerprints depend on them."""
+    noise = bytearray(hashlib.shake_128(b'runner_pkg').digest(8 * _ROW))
+    return torch.frombuffer(noise, dtype=torch.int64).to(device)
+
+
 def fingerprint(tensor: torch.Tensor) -> str:
-    """From exact sums of each row's and each column's bits, so only those leave the device."""
+    """From sums of its bits times random numbers. They are exact on any device."""
     tensor = whole(tensor.detach())
     bits = tensor.reshape(-1).view(_INTEGERS.get(tensor.element_size(), torch.int32))
-    table = bits.reshape(len(tensor) if tensor.ndim else 1, -1)
-    sums = torch.cat([table.sum(axis, dtype=torch.int64) for axis in (0, 1)])
+    multipliers, cut = _multipliers(tensor.device), len(bits) // _ROW * _ROW
+    pieces = [*torch.split(bits[:cut].view(-1, _ROW), _ROWS_AT_ONCE), bits[None, cut:]]
+    sums = torch.cat([(each * multipliers[: each.shape[1]]).sum(1) for each in pieces])
     digest = hashlib.blake2b(f'{tensor.dtype}{list(tensor.shape)}'.encode(), digest_size=8)
     digest.update(sums.cpu().numpy().tobytes())
     return digest.hexdigest()

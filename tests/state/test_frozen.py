@@ -78,4 +78,9 @@ def test_a_fingerprint_sees_values_and_their_order_but_not_the_memory_format(dty
     weight = torch.arange(48).reshape(2, 3, 2, 4).to(dtype)
     others = [weight.flip(0), weight.flip(1), weight.reshape(6, 8), weight.clamp(max=46)]
     assert len(set(map(fingerprint, [weight, *others]))) == 5
+    assert fingerprint(torch.eye(99).to(dtype)) != fingerprint(torch.eye(99).flip(0).to(dtype))
     assert fingerprint(weight.to(memory_format=torch.channels_last)) == fingerprint(weight)
+
+
+def test_a_fingerprint_is_what_stored_files_have():
+    assert fingerprint(torch.arange(5000.0)) == '93520bacfd4b537a'
