@@ -4,8 +4,13 @@ import os
 from pathlib import Path
 from typing import Any
 
+from mmengine.logging import MMLogger
+from torch.utils.data import RandomSampler
+
 from runner_pkg.builders.data import build_loader
+from runner_pkg.builders.eval_sets import sets_in
 from runner_pkg.config.settings import Settings
+from runner_pkg.data.seeking import sampler_of
 from runner_pkg.data.sharding import sharded
 from runner_pkg.distributed import comm
 from runner_pkg.distributed.wrappers import is_sharded
@@ -16,12 +21,25 @@ from runner_pkg.models.learner import Learner
 
 def build_predict_loader(given: Any, settings: Settings, learner: Learner, seed: int) -> Any:
     cfg = settings.get('predict_dataloader') if given is None else given
+    logger = MMLogger.get_current_instance()
+    if cfg is None and settings.get('test_dataloader') is not None:
+        if len(sets := sets_in(settings, 'test')) > 1:
+            raise ConfigError(
+                'predict() takes one set, and there are several: set predict_dataloader.'
+            )
+        logger.info('The config has no predict_dataloader, so test_dataloader is used.')
+        cfg = sets[0].loader
     if cfg is None:
         raise settings.missing('predict_dataloader', 'predict()')
     if is_sharded(learner.model):
         raise ConfigError('fsdp: predict() needs the whole model on each rank. Set fsdp=False.')
     with settings.at('predict_dataloader'):
         loader = build_loader(cfg, seed, training=False, plain=not learner.has_own_step)
+        sampler = sampler_of(loader)
+        if isinstance(sampler, RandomSampler) or getattr(sampler, 'shuffle', False):
+            logger.warning("predict(): the loader shuffles, so `index` is not the dataset's.")
+        if getattr(loader, 'drop_last', False):
+            logger.warning('predict(): with drop_last, a short last batch gets no predictions.')
         return sharded(loader, seed, training=False)
 
 

@@ -15,9 +15,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     cfg = options.configured(args)
     cfg.load_from, cfg.resume, cfg.fsdp = args.checkpoint, False, False
-    runner, loader = options.build_runner(cfg), None
-    if cfg.get('predict_dataloader') is None and cfg.get('test_dataloader') is not None:
-        runner.logger.info('The config has no predict_dataloader, so test_dataloader is used.')
-        loader = cfg.test_dataloader
-    runner.predict(loader, args.output)
+    options.build_runner(cfg).predict(output=args.output)
     return 0

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import mmengine.runner.checkpoint as loading
 from mmengine.hooks import EarlyStoppingHook, EMAHook, Hook
 
 from runner_pkg.compat.patching import replaced
@@ -82,6 +83,21 @@ def keeping_averages(hooks: Iterable[Hook]) -> Iterator[None]:
     yield
     for hook, average in averages:
         hook.ema_model = average
+
+
+@contextmanager
+def averages_from_the_model(hooks: Iterable[Hook]) -> Iterator[None]:
+    """Around a load of weights. EMAHook would fill its copy from the file's keys as they stand,
+    which need not be the model's."""
+    copies, stock = [hook.ema_model.module for hook in _averaging(hooks)], loading.load_state_dict
+
+    def load_others(module: object, *args: Any, **kwargs: Any) -> None:
+        if module not in copies:
+            stock(module, *args, **kwargs)
+
+    with replaced(loading, load_state_dict=load_others):
+        yield
+    restart_averages(hooks)
 
 
 def restart_averages(hooks: Iterable[Hook]) -> None:

@@ -2,6 +2,9 @@
 
 import ast
 import os
+import pkgutil
+import re
+import sys
 from dataclasses import dataclass, field
 from types import CodeType
 
@@ -28,6 +31,20 @@ class OwnCode:
         lines = (ast.unparse(node) for node in absolute if not _imports_read_base(node))
         return list(dict.fromkeys(lines))
 
+    def imported_names(self) -> set[str]:
+        nodes = (n for n in self._top_level() if isinstance(n, ast.Import | ast.ImportFrom))
+        return {alias.asname or alias.name for node in nodes for alias in node.names}
+
+    def folders(self) -> list[str]:
+        """Those of its files from which a module has been imported, and those that a saved config
+        has named for that reason."""
+        lines = '\n'.join(ast.unparse(n) for n in self._top_level() if isinstance(n, ast.Expr))
+        named = map(
+            ast.literal_eval, re.findall(r'^_sys\.path\.append\(([\'"].*[\'"])\)$', lines, re.M)
+        )
+        own = (os.path.dirname(path) for path in self.trees)
+        return list(dict.fromkeys([*named, *filter(_has_an_imported_module, own)]))
+
     def source_of(self, value: object) -> str | None:
         """The name of one of the definitions, or the text of a lambda."""
         name, code = getattr(value, '__qualname__', None), getattr(value, '__code__', None)
@@ -43,6 +60,12 @@ class OwnCode:
         ]
         same = [n for n in on_its_line if len(on_its_line) == 1 or _code_of(n) == _gist(code)]
         return ast.unparse(same[0]) if len(same) == 1 else None
+
+
+def _has_an_imported_module(folder: str) -> bool:
+    names = sys.modules.keys() & {each.name for each in pkgutil.iter_modules([folder])}
+    files = (getattr(sys.modules[name], '__file__', None) or '' for name in names - {'runner_pkg'})
+    return any(os.path.abspath(file).startswith(folder + os.sep) for file in files if file)
 
 
 def _imports_read_base(node: ast.Import | ast.ImportFrom) -> bool:

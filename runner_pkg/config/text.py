@@ -126,9 +126,12 @@ def to_python(settings: Mapping[str, Any], code: OwnCode | None = None) -> str:
     for key, value in settings.items():
         target, uses = key if _is_name(key) else f'globals()[{key!r}]', writer.uses_of_own_code
         text = writer.value(value, 0, len(target) + 3)
-        if text != target:
+        comes_by_import = key in code.imported_names() and text.startswith("'<")
+        if text != target and not comes_by_import:
             (later if writer.uses_of_own_code > uses else plain).append(f'{target} = {text}\n')
     imports = [f'import {name} as {alias}\n' for name, alias in sorted(writer.imports.items())]
+    if folders := code.folders():
+        imports[:0] = ['import sys as _sys\n', *(f'_sys.path.append({f!r})\n' for f in folders)]
     definitions = [f'\n{each}\n\n' for each in code.definitions()]
     if definitions or later:
         imports += [f'{line}\n' for line in code.imports()]

@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from runner_pkg.compat.hooks import averages_from_the_model
 from runner_pkg.compat.patching import replaced
 from runner_pkg.config.diff import describe_changes
 from runner_pkg.devices import rng
@@ -17,7 +17,7 @@ from runner_pkg.distributed import comm, launch, wrappers
 from runner_pkg.engine.checkpoints import Checkpoints, Latest
 from runner_pkg.engine.context import RunContext
 from runner_pkg.engine.start_plan import StartPlan, StartRequest
-from runner_pkg.errors import CheckpointError, a_few
+from runner_pkg.errors import CheckpointError, InputError, a_few
 from runner_pkg.logs.redact import redact_text
 from runner_pkg.loops.built import Loops
 from runner_pkg.models.loss import load_loss_state, loss_parameters, loss_state
@@ -29,6 +29,7 @@ from runner_pkg.state.parts.base import Saved
 from runner_pkg.state.plain import revive
 from runner_pkg.state.position import Position
 from runner_pkg.state.run_state import RunState
+from runner_pkg.state.sources import fetch
 from runner_pkg.state.store import is_remote
 
 
@@ -51,6 +52,7 @@ class Start:
         self._learner = state.learner
         self._has_started = False
         self._loaded_from: str | None = None
+        self._open_bases: tuple[str, ...] = ()  # since files could name each other
 
     def ask(self, *, resume: object, load_from: object) -> None:
         """Start in another way than the config says."""
@@ -76,7 +78,6 @@ class Start:
                 logger.info(f'No checkpoint in {self._context.folder.work_dir}: starting afresh.')
             if plan.weights and not self._learner.weights_loaded:
                 self._load_weights(plan.weights)
-            self._note_frozen()
         self._learner.weights_loaded = True
         if finished:
             logger.info(
@@ -85,6 +86,8 @@ class Start:
             )
         else:
             self._set_older_files_aside(plan)
+            if not plan.checkpoint:
+                self._note_frozen()
         self._has_started = True
         return not finished
 
@@ -123,30 +126,34 @@ class Start:
         found, source = frozen.frozen_in(self._learner.module), self._loaded_from
         if not found:
             self._context.logger.warning('save_frozen=False does nothing: no parameter is frozen.')
-        if source:
-            source = (
-                redact_text(source)
-                if is_remote(source)
-                else os.path.abspath(os.path.expanduser(source))
-            )
+        if source:  # a file of this work_dir has just been set aside
+            source = redact_text(source) if is_remote(source) else os.path.abspath(fetch(source))
         self._checkpoints.frozen = {'fingerprints': found, 'load_from': source}
 
-    def _put_back_frozen(self, content: Mapping[str, Any], path: object, base: str | None) -> None:
-        """If the file lacks frozen weights. They come from the model as built, or from `base`."""
+    def _put_back_frozen(self, content: Mapping[str, Any], path: object, spare: str | None) -> None:
+        """If the file lacks frozen weights. They come from the model as built, or else from what
+        its run had loaded. `spare` stands in for that, if it was a URL or has moved."""
         left_out = content.get('runner_pkg', {}).get('left_out')
         if not left_out:
             return
-        differing = frozen.put_back(content, left_out, self._learner.module)
-        if comm.any_rank([bool(differing)])[0] and left_out['load_from']:
-            self._context.logger.info(f'{path} lacks the frozen weights that its run had loaded.')
-            with replaced(self, resumes=False):  # hooks must treat that file as they did then
-                self.read_weights(base or left_out['load_from'], strict=False, phase='train')
-            differing = frozen.put_back(content, left_out, self._learner.module)
+        module, base = self._learner.module, left_out['load_from']
+        if base and spare and not comm.broadcast(os.path.exists(base)):
+            base = spare
+        differing = frozen.put_back(content, left_out, module)
+        if comm.any_rank([bool(differing)])[0] and base and base not in self._open_bases:
+            # Hooks must treat that file as they did then.
+            try:
+                with replaced(self, resumes=False, _open_bases=(*self._open_bases, base)):
+                    self.read_weights(base, strict=False, phase='train')
+            except InputError as error:
+                raise InputError(f'{path} needs the frozen weights of its {error}') from None
+            differing = frozen.put_back(content, left_out, module)
         if differing := next(filter(None, comm.all_gather(differing)), []):
+            origin = f'{redact_text(base)} as it was' if base else 'the same pretrained weights'
             raise CheckpointError(
                 f'{path} was saved without its frozen weights, and this model has others: '
-                f'{a_few(differing)}. Build it as that run did: from the same pretrained weights, '
-                f'in the same dtype, and with randomness.seed={content["meta"]["seed"]}.'
+                f'{a_few(differing)}. Build it as that run did: from {origin}, in the same dtype, '
+                f'and with randomness.seed={content["meta"]["seed"]}.'
             )
 
     def read_weights(self, source: str, *, strict: bool, phase: str | None) -> dict[str, Any]:
@@ -155,16 +162,18 @@ class Start:
         trust = bool(context.settings.get('trust_checkpoint'))
         content = weights.read_on_all_ranks(source, trust=trust)
         self._put_back_frozen(content, redact_text(source), None)
-        context.call_hook('after_load_checkpoint', checkpoint=content)
-        weights.load_matching(
-            learner.module,
-            content['state_dict'],
-            source,
-            context.logger,
-            strict=strict,
-            whole=phase in ('test', 'predict'),
-            adapter=content.get('adapter_config'),
-        )
+        has_averages = self.resumes and 'ema_state_dict' in content
+        with nullcontext() if has_averages else averages_from_the_model(self._state.hooks):
+            context.call_hook('after_load_checkpoint', checkpoint=content)
+            weights.load_matching(
+                learner.module,
+                content['state_dict'],
+                source,
+                context.logger,
+                strict=strict,
+                whole=phase in ('test', 'predict'),
+                adapter=content.get('adapter_config'),
+            )
         wanted = loss_state(learner)
         if phase == 'train':  # a new run takes what the loss has learned, but counts anew
             wanted = {key: each for key, each in wanted.items() if isinstance(each, nn.Parameter)}
@@ -211,9 +220,7 @@ class Start:
 
             sharded.fill(found.path, found.content, wrappers.mesh_of(self._learner.model))
         content = revive(found.content)
-        load_from = self.request.load_from
-        is_base = load_from and Path(load_from).resolve() != found.path.resolve()
-        self._put_back_frozen(content, found.path, load_from if is_base else None)
+        self._put_back_frozen(content, found.path, self.request.load_from)
         self._go_on_leaving_out(content)
         if tell_hooks:
             self._context.call_hook('after_load_checkpoint', checkpoint=content)

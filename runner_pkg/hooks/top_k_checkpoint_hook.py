@@ -7,13 +7,13 @@ from typing import Any
 from runner_pkg.compat.hooks import restart_averages
 from runner_pkg.config.values import whole_number
 from runner_pkg.distributed.wrappers import unwrap
-from runner_pkg.errors import ConfigError
+from runner_pkg.errors import CheckpointError, ConfigError, a_few
 from runner_pkg.evaluation.direction import is_better, rule_for, score_to_rank_by
 from runner_pkg.hooks.base import Hook, RunnerLike, ask_for_save, learner_of
 from runner_pkg.logs.values import scalars_of
 from runner_pkg.models.loss import load_loss_state, loss_state
 from runner_pkg.registry import HOOKS
-from runner_pkg.state import weights
+from runner_pkg.state import frozen, weights
 from runner_pkg.state.saving import SaveRequest
 
 
@@ -66,6 +66,10 @@ class TopKCheckpointHook(Hook):
             path = os.path.join(runner.work_dir, self.best[0][1])
             with self.never_fatal(runner, 'load the best model'):
                 content = weights.read_on_all_ranks(path, trust=False)
+                if left_out := content.get('runner_pkg', {}).get('left_out'):
+                    changed = frozen.put_back(content, left_out, unwrap(runner.model))
+                    if changed:
+                        raise CheckpointError(f'it lacks {a_few(changed)}, frozen at the time.')
                 weights.load_matching(
                     unwrap(runner.model), content['state_dict'], path, runner.logger
                 )

@@ -17,6 +17,7 @@ from runner_pkg.data.repeats import first_batch_digest, warn_if_ranks_share
 from runner_pkg.data.stream import Stream
 from runner_pkg.distributed import comm, wrappers
 from runner_pkg.errors import RunError
+from runner_pkg.evaluation.base import SampleMetric
 from runner_pkg.loops.host import LoopHost
 from runner_pkg.loops.steps import Evaluated, Step
 from runner_pkg.models.accumulation import Weight, without_nan
@@ -73,6 +74,12 @@ class EvalLoop:
         metainfo = getattr(getattr(dataloader, 'dataset', None), 'metainfo', None)
         if metainfo is not None:
             evaluator.dataset_meta = metainfo
+        earlier = [metric for each in self.sets for metric in each.evaluator.metrics]
+        taken = [metric.save_to for metric in earlier if isinstance(metric, SampleMetric)]
+        for metric in evaluator.metrics:
+            if isinstance(metric, SampleMetric) and metric.save_to and metric.save_to in taken:
+                tag = prefix.strip('/').replace('/', '_')
+                metric.save_to = f'{str(metric.save_to).removesuffix(".jsonl")}_{tag}.jsonl'
         name = f'{self.phase} {prefix}' if self.sets else self.phase
         stream = Stream(dataloader, name, self.runner.seed, self.runner.timeline)
         self.sets.append(EvalSet(stream, evaluator, prefix))

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from runner_pkg.data.batches import TARGET_KEYS, as_arguments
-from runner_pkg.errors import RunError
 from runner_pkg.logs.history import is_scalar
 from runner_pkg.logs.names import is_loss
 
@@ -80,46 +79,17 @@ def target_in(batch: Any) -> Any:
 
 def as_samples(output: Any, prediction: Any, target: Any, count: int) -> list[dict[str, Any]]:
     """A dict for each of the batch's `count` samples, which is what metrics take."""
+    if (
+        count > 1
+        and type(prediction) is list
+        and all(getattr(p, 'shape', ())[:1] == (count,) for p in prediction)
+    ):
+        prediction = tuple(prediction)  # several outputs, even if they are as many as the samples
     columns = {'pred': _rows(prediction, count), 'target': _rows(target, count)}
     for key, value in output.items() if isinstance(output, Mapping) else ():
         if _has_rows(value, count):
             columns[key] = _rows(value, count)
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-
-
-def as_predictions(output: Any, batch: Any, count: int) -> list[dict[str, Any]]:
-    """`sample` has the batch's fields that are one number or text each, such as a file's name."""
-    if _has_rows(output, count):
-        predictions = _rows(output, count)
-    else:
-        predictions = _by_sample(output, count, lambda field: True)
-    if not predictions:
-        raise RunError(
-            f'predict(): the model gave a {type(output).__name__} with no row for each of the '
-            f"batch's {count} samples."
-        )
-    names = _by_sample(batch, count, _is_label)
-    return [
-        {'pred': prediction, **({'sample': names[index]} if names else {})}
-        for index, prediction in enumerate(predictions)
-    ]
-
-
-def _is_label(field: Any) -> bool:
-    return field.ndim == 1 if isinstance(field, torch.Tensor) else isinstance(field[0], str | int)
-
-
-def _by_sample(holder: Any, count: int, keep: Callable[[Any], bool]) -> list[Any]:
-    """A dict or a list for each sample, of the fields that have a row for each."""
-    if not isinstance(holder, Mapping | list | tuple):
-        return []
-    fields = holder.items() if isinstance(holder, Mapping) else enumerate(holder)
-    listed = ((key, list(field) if type(field) is tuple else field) for key, field in fields)
-    columns = {key: _rows(v, count) for key, v in listed if _has_rows(v, count) and keep(v)}
-    rows = map(list, zip(*columns.values(), strict=True))
-    if isinstance(holder, Mapping):
-        return [dict(zip(columns, row, strict=True)) for row in rows]
-    return list(rows)
 
 
 def _field(holder: Any, names: tuple[str, ...]) -> Any:

@@ -16,7 +16,6 @@ from runner_pkg.distributed.wrappers import is_ddp, is_sharded
 from runner_pkg.errors import ConfigError
 from runner_pkg.logs import names
 from runner_pkg.loops.plain_model import (
-    as_predictions,
     as_samples,
     call_model,
     named_losses,
@@ -24,6 +23,7 @@ from runner_pkg.loops.plain_model import (
     prediction_in,
     target_in,
 )
+from runner_pkg.loops.splitting import Splitter
 from runner_pkg.loops.weighing import is_summed, predicts_next_token, weight_of_labels, weight_under
 from runner_pkg.models.accumulation import Weight
 from runner_pkg.models.feeding import Feeder
@@ -65,6 +65,7 @@ class Step:
         self._feeder = Feeder(self.learner.module)
         self._fed_model = self.learner.model
         self._next_token = predicts_next_token(self.learner.module)
+        self._splitter = Splitter()
         self._sharded = False
         self._on_host = self.learner.device.type == 'cpu'
 
@@ -138,7 +139,8 @@ class Step:
         if hasattr(module, 'test_step'):
             return [{'pred': each} for each in _split_losses(module.test_step(batch)).samples]
         inputs = self.feeder.inputs(self.on_device(batch), own_loss=self.learner.loss is None)
-        return as_predictions(call_model(module, inputs), batch, count_samples(inputs) or 1)
+        output = call_model(module, inputs)
+        return self._splitter.predictions(output, batch, count_samples(inputs) or 1)
 
     @property
     def feeder(self) -> Feeder:

@@ -49,4 +49,5 @@ def _plain_name(key: str, skipped: Collection[str]) -> str:
     *layers, name = key.split('.')
     if layers and 'norm' in layers[-1].lower():
         name = _OLD_NORM_NAMES.get(name, name)
-    return '.'.join(part for part in (*layers, name) if part not in skipped)
+    plain = '.'.join(part for part in (*layers, name) if part not in skipped)
+    return plain.replace('lora_magnitude_vector.weight', 'lora_magnitude_vector')  # peft's name

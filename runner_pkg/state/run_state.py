@@ -39,7 +39,7 @@ class RunState:
         folder: RunFolder,
         logger: logging.Logger,
     ) -> None:
-        self.learner = learner
+        self.learner, self.hooks = learner, hooks
         self.schedule = Schedule(learner)
         self.generators = Generators(learner.device)
         self.registered = Registered()

@@ -148,7 +148,7 @@ def load_matching(
     }
     notes = [f'{len(keys)} {what}: {a_few(keys)}' for what, keys in groups.items() if keys]
     fresh = {*missing, *mismatched} & dict(model.named_parameters()).keys()
-    if (strict and notes) or (whole and fresh):
+    if (strict and notes) or (whole and (fresh or (adapter is not None and unexpected))):
         raise InputError(f'{source} does not fit the model: {"; ".join(notes)}.')
     say: Callable[[str], None] = log.warning if notes else log.info
     say('\n  '.join([f'Loaded {count} tensors from {source}.', *notes]))

@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pytest
@@ -102,3 +103,17 @@ def test_a_function_named_loss_is_the_key_unless_the_config_uses_it_as_a_helper(
     assert load_config(path).loss(3, 1) == 2
     path.write_text(f'{function}model = dict(criterion=loss)\n')
     assert 'loss' not in load_config(path)
+
+
+def test_a_saved_config_registers_its_classes_and_finds_the_modules_beside_the_original(here):
+    (here / 'project').mkdir()
+    (here / 'project/beside.py').write_text('from tests.kit import Points\n')
+    text = OWN_CODE.replace('class Net', '@MODELS.register_module()\nclass Net')
+    text = text.replace('type=Net', "type='Net'").replace('kit.Points', "'beside.Points'")
+    (here / 'project/run.py').write_text(
+        f'from runner_pkg.registry import MODELS\n{text}'.replace('Net', 'Own')
+    )
+    first = kit.train_from(here / 'project/run.py')
+    del sys.modules['beside']
+    sys.path.remove(str(here / 'project'))
+    assert kit.weights(kit.train_from(f'{first.log_dir}/config.py')) == kit.weights(first)

@@ -181,7 +181,8 @@ def test_a_detector_trains_on_its_dict_of_losses_and_a_metric_gets_its_boxes(tmp
     torch.testing.assert_close([each['target'] for each in metric.seen], [target] * 4)
 
 
-def test_an_exported_adapter_loads_in_peft_and_with_load_from(tmp_path):
+@pytest.mark.parametrize('dora', [False, True])
+def test_an_exported_adapter_loads_in_peft_and_with_load_from(tmp_path, dora):
     import peft
     import transformers
 
@@ -195,7 +196,9 @@ def test_an_exported_adapter_loads_in_peft_and_with_load_from(tmp_path):
         return transformers.AutoModelForSequenceClassification.from_pretrained(name)
 
     def runner_of(folder, alpha=16, **settings):
-        lora = peft.LoraConfig(task_type='SEQ_CLS', lora_alpha=alpha, target_modules=['q_lin'])
+        lora = peft.LoraConfig(
+            task_type='SEQ_CLS', lora_alpha=alpha, target_modules=['q_lin'], use_dora=dora
+        )
         model = peft.get_peft_model(base(), lora)
         return Runner(model, tmp_path / folder, device='cpu', test_dataloader=loader, **settings)
 

@@ -5,6 +5,7 @@ import torch
 from mmengine.model import BaseModel
 from mmengine.structures import BaseDataElement, InstanceData
 from torch import nn
+from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader
 
 from runner_pkg import ConfigError, Runner
@@ -95,3 +96,30 @@ def test_a_base_models_data_samples_are_written_as_their_fields(tmp_path):
     loader = dict(dataset=[{'points': x} for x in POINTS], batch_size=3)
     path = Runner(Finder(), tmp_path, device='cpu').predict(loader)
     assert [line['pred']['found']['scores'] for line in lines_of(path)] == POINTS[:, :2].tolist()
+
+
+@pytest.mark.parametrize(
+    'pack, row',
+    [
+        (lambda s: [s, s * 10], lambda s: [s, s * 10]),
+        (lambda s: {'layers': (s, s + 1, s + 2)}, lambda s: {'layers': [s, s + 1, s + 2]}),
+        (list, lambda s: s),
+        (lambda s: s[:, :1].squeeze(), lambda s: s[0]),
+        (lambda s: s.numpy(), lambda s: s),
+    ],
+)
+@pytest.mark.parametrize('size', [4, 5, 6])
+def test_no_length_that_matches_the_batchs_by_chance_mixes_samples(tmp_path, pack, row, size):
+    runner = Runner(Net(pack), tmp_path, device='cpu', test_dataloader=DataLoader(POINTS, size))
+    found = [line['pred'] for line in lines_of(runner.predict())]
+    runner.model.pack = lambda scores: scores
+    expected = tree_map(torch.Tensor.tolist, [row(each) for each in runner.model.eval()(POINTS)])
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-6)
+
+
+def test_what_cannot_be_told_apart_is_refused_or_warned_of(tmp_path):
+    with pytest.raises(RunError, match='either could be the samples'):
+        Runner(Net(lambda s: [s, s]), tmp_path, device='cpu').predict(DataLoader(POINTS, 2))
+    runner = Runner(Net(lambda s: {'a': s, 'state': s.new_ones(4, len(s))}), tmp_path, device='cpu')
+    runner.predict(DataLoader(POINTS, 4, shuffle=True))
+    assert "['state'] has no row" in kit.log_of(runner) and 'shuffles' in kit.log_of(runner)

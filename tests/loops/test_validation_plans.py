@@ -98,3 +98,15 @@ def test_a_run_with_both_resumes_exactly(tmp_path, stage, step, workers):
     assert validated_at(tmp_path / 'cut') == validated_at(tmp_path / 'whole')
     last = [kit.records(tmp_path / name, 'val')[-1]['b/loss'] for name in ('cut', 'whole')]
     assert last[0] == last[1]
+
+
+def test_sets_that_share_a_metric_do_not_write_over_each_others_samples(tmp_path):
+    sets = {
+        name: dict(dataset=kit.Points(size), batch_size=4) for name, size in dict(a=9, b=5).items()
+    }
+    cfg = kit.config(
+        tmp_path, val_dataloader=sets, val_evaluator=dict(type='Accuracy', save_to='s.jsonl')
+    )
+    Runner.from_cfg(cfg).val()
+    lines = {path.name: path.read_text().count('\n') for path in tmp_path.glob('*/s*.jsonl')}
+    assert lines == {'s.jsonl': 9, 's_b.jsonl': 5}

@@ -84,3 +84,21 @@ def test_a_fingerprint_sees_values_and_their_order_but_not_the_memory_format(dty
 
 def test_a_fingerprint_is_what_stored_files_have():
     assert fingerprint(torch.arange(5000.0)) == '93520bacfd4b537a'
+
+
+def test_a_second_stage_in_the_same_folder_finds_its_base_where_it_was_set_aside(tmp_path):
+    kit.train(kit.config(tmp_path, every=2))
+    path = str(tmp_path / 'iter_15.pth')
+    second = kit.train(lean(tmp_path, load_from=path))
+    runner = Runner.from_cfg(lean(tmp_path / 'other'))
+    runner.load_checkpoint(path)
+    assert kit.weights(runner) == kit.weights(second)
+
+
+def test_the_best_model_is_loaded_at_the_end_with_no_warning(tmp_path):
+    hook = dict(type='TopKCheckpointHook', monitor='loss', load_best=True)
+    runs = [
+        kit.train(lean(tmp_path / str(keep), custom_hooks=[hook]), save_frozen=keep)
+        for keep in (True, False)
+    ]
+    assert kit.weights(runs[0]) == kit.weights(runs[1]) and 'WARNING' not in kit.log_of(runs[1])

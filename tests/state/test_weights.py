@@ -171,3 +171,14 @@ def test_a_url_is_fetched_again_only_when_its_file_has_changed(tmp_path, monkeyp
         runner.load_checkpoint(url)
         server.shutdown()
     assert runner.model.gamma.equal(second.gamma) and 'an earlier download' in kit.log_of(runner)
+
+
+def test_with_ema_an_evaluation_uses_weights_whose_keys_were_renamed(tmp_path):
+    torch.save(
+        {f'module._orig_mod.{k}': v for k, v in kit.net().state_dict().items()}, tmp_path / 'a.pt'
+    )
+    cfg = kit.config(tmp_path, noisy=False, load_from=str(tmp_path / 'a.pt'))
+    plain, averaged = (
+        Runner.from_cfg({**cfg, 'custom_hooks': hooks}) for hooks in ([], [dict(type='EMAHook')])
+    )
+    assert averaged.val() == plain.val() and 'WARNING' not in kit.log_of(averaged)
