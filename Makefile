@@ -5,7 +5,7 @@ DEPS ?= .deps
 CUDA_VENV := $(DEPS)/cuda_build
 DEMO := work_dirs/demo
 
-.PHONY: demo test test-slow test-cuda-build lint
+.PHONY: demo test test-slow test-sim test-gpu test-cuda-build lint
 
 $(VENV)/.ready: setup.py constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -27,6 +27,17 @@ demo: $(VENV)/.ready
 test: $(VENV)/.ready
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'not slow'
 
+# The simulated device cannot be taken out of a process, so its tests have processes of their own.
+test-sim: $(VENV)/.ready
+	RUNNER_PKG_TEST_DEVICE=sim $(BIN)/python -m pytest -q tests/device
+
+# With the Python in hand, since it installs nothing: see docs/gpu.md.
+test-gpu:
+	@$(PYTHON) -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null || \
+	  { echo "$(PYTHON) has no torch that sees a CUDA device, so test-gpu stops."; exit 1; }
+	RUNNER_PKG_TEST_DEVICE=cuda $(PYTHON) -m pytest -q -rs tests/device; status=$$?; \
+	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) benchmarks/gpu.py && exit $$status
+
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -40,7 +51,7 @@ $(DEPS)/openmmlab/.ready: tests/openmmlab/requirements.txt | $(VENV)/.ready
 # A group whose tool is missing is skipped: see docs/architecture.md.
 test-slow: $(VENV)/.ready $(DEPS)/openmmlab/.ready
 	$(BIN)/python -m pip install -q -c constraints.txt -e '.[transformers]'
-	RUNNER_PKG_OPENMMLAB=$(abspath $(DEPS)/openmmlab) $(BIN)/python -m pytest -q -rs -m 'slow and not cuda_build'
+	RUNNER_PKG_OPENMMLAB=$(abspath $(DEPS)/openmmlab) $(BIN)/python -m pytest -q -rs -n 2 --dist worksteal -m 'slow and not cuda_build'
 
 $(CUDA_VENV)/.ready: setup.py tests/cuda_build/requirements.txt
 	test -x $(CUDA_VENV)/bin/python || $(PYTHON) -m venv $(CUDA_VENV)

@@ -30,6 +30,6 @@ custom_hooks = [
         by_epoch=False,
         start=10,
         profile_times=5,
-        on_trace_ready=dict(type='log_trace', sort_by='self_cpu_time_total', row_limit=8),
+        on_trace_ready=dict(type='log_trace', sort_by='self_time_total', row_limit=8),
     )
 ]

@@ -19,7 +19,9 @@ from runner_pkg.config.settings import Settings
 from runner_pkg.config.text import RunConfig, copy_tree
 from runner_pkg.devices import rng
 from runner_pkg.devices.turns import Turn
-from runner_pkg.distributed.wrappers import broadcast_state, is_sharded
+from runner_pkg.distributed import launch
+from runner_pkg.distributed.fsdp import is_sharded
+from runner_pkg.distributed.wrappers import broadcast_state
 from runner_pkg.engine.checkpoints import Checkpoints
 from runner_pkg.engine.context import RunContext
 from runner_pkg.engine.dispatch import Dispatcher
@@ -191,6 +193,8 @@ class Runner(RunnerParts):
             yield
         except BaseException as error:
             failure = error.as_exit() if isinstance(error, Halt) else error
+            if not isinstance(error, Halt):  # which all ranks have agreed on
+                launch.note_failure()
             self._say_where(failure)
             self._checkpoints.requests.clear()  # their stage never ended
             self._dispatcher.fail(failure, self.logger)

@@ -1,13 +1,25 @@
 import os
+from contextlib import suppress
 
 # Tests run side by side, and idle OpenMP threads spin on the cores that the others need.
 os.environ['OMP_NUM_THREADS'] = '1'
+# cpu, sim or cuda: where a Runner whose config names no device trains.
+DEVICE = os.environ.setdefault('RUNNER_PKG_TEST_DEVICE', 'cpu')
+if DEVICE != 'cuda':  # for the processes that tests start, too
+    os.environ['CUDA_VISIBLE_DEVICES'] = os.environ['ASCEND_RT_VISIBLE_DEVICES'] = ''
 
-import pytest
-from hypothesis import settings
+import mmengine.device.utils  # noqa: E402
+import pytest  # noqa: E402
 
-settings.register_profile('seeded', derandomize=True, deadline=None, database=None)
-settings.load_profile('seeded')
+if DEVICE == 'sim':
+    import tests.device.sim  # noqa: F401
+mmengine.device.utils.DEVICE = DEVICE
+
+with suppress(ImportError):  # the device tests do without it
+    from hypothesis import settings
+
+    settings.register_profile('seeded', derandomize=True, deadline=None, database=None)
+    settings.load_profile('seeded')
 
 
 @pytest.fixture

@@ -18,7 +18,12 @@ PHASES = (
     *('startup', 'loader_start', 'data_wait', 'forward', 'backward', 'optimizer'),
     *('validation', 'checkpoint', 'garbage_collection', 'waiting_for_ranks', 'other'),
 )
-_LABELS = {'startup': 'start-up', 'checkpoint': 'checkpoints', 'other': 'remainder'}
+_LABELS = {
+    'startup': 'start-up',
+    'checkpoint': 'checkpoints',
+    'other': 'remainder',
+    'to_device': 'copy to device',
+}
 
 
 def label(phase: str) -> str:
@@ -141,7 +146,9 @@ def diagnose(run: Run) -> Diagnosis:
         phases=phases,
         findings=worth_listing(findings),
         modules=[LayerTime(name, seconds * scale, seconds) for name, seconds in layers],
-        trends=trends.find(first.series),
+        trends=[
+            each for each in trends.find(first.series) if not blind or each.kind != 'step_time'
+        ],
         ranks=[RankPhases(each.rank, phases_of(each)) for each in run.ranks],
         not_measured=unseen,
         failed_rules=failed_rules,

@@ -1,18 +1,24 @@
 """The model and the loss, on their device."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from fnmatch import fnmatchcase
 from types import MethodType
 from typing import Any
 
 import torch
-from mmengine.model import is_model_wrapper, revert_sync_batchnorm
+from mmengine.logging import MMLogger
+from mmengine.model import is_model_wrapper
 from torch import nn
 
 from runner_pkg.builders.optim import has_several_optimizers
+from runner_pkg.compat import private
+from runner_pkg.compat.deferred import Tape
 from runner_pkg.config.settings import Settings
 from runner_pkg.config.signatures import find_class, located, mistake
-from runner_pkg.distributed import wrappers
+from runner_pkg.devices import rng
+from runner_pkg.distributed import fsdp, wrappers
+from runner_pkg.distributed.batch_norm import unsynchronised
 from runner_pkg.errors import ConfigError, suggest
 from runner_pkg.models.learner import Learner
 from runner_pkg.models.preparation import initialise
@@ -37,12 +43,10 @@ def build_model(settings: Mapping[str, Any], device: torch.device, *, alone: boo
         )
     if is_model_wrapper(model):
         return model
-    model = model.to(device)
-    # SyncBatchNorm needs several accelerators.
-    if (alone or device.type == 'cpu') and any(
-        'SyncBatchNorm' in type(m).__name__ for m in model.modules()
-    ):
-        model = revert_sync_batchnorm(model)
+    if alone or not settings.get('fsdp'):  # which moves it in parts
+        model = model.to(device)
+    if alone or device.type == 'cpu':  # SyncBatchNorm needs several accelerators
+        model = unsynchronised(model)
     if settings.get('channels_last'):
         for parameter in model.parameters():
             if parameter.ndim == 4:
@@ -79,7 +83,30 @@ def freeze(model: nn.Module, patterns: Any) -> None:
 
 def build_learner(settings: Settings, device: torch.device, *, distributed: bool) -> Learner:
     """The model and the loss, with the layers that `freeze` names frozen."""
-    with settings.at('model'):
+    for_sharding = distributed and settings.get('fsdp') and isinstance(settings['model'], Mapping)
+    if not (for_sharding and fsdp.options_of(settings).get('defer', True) and private.STAND_INS):
+        return _learner(settings, device, distributed, nullcontext())
+    generators = rng.capture(device)
+    try:
+        return _learner(settings, device, distributed, Tape())
+    except Exception as error:
+        reason = str(error).strip().split('\n')[0]
+    rng.restore(generators, device)
+    learner = _learner(settings, device, distributed, nullcontext())
+    MMLogger.get_current_instance().warning(
+        f'fsdp: each rank has built the whole model on the host, since without memory that failed '
+        f'({reason:.200}). fsdp=dict(defer=False) asks for this.'
+    )
+    return learner
+
+
+def _learner(
+    settings: Settings,
+    device: torch.device,
+    distributed: bool,
+    building: AbstractContextManager[Any],
+) -> Learner:
+    with settings.at('model'), building:
         model = build_model(settings, device, alone=not distributed)
     with settings.at('loss'):
         loss = build_module(settings.get('loss'))
@@ -89,6 +116,9 @@ def build_learner(settings: Settings, device: torch.device, *, distributed: bool
     if settings.get('freeze'):
         with settings.at('freeze'):
             freeze(learner.module, settings['freeze'])
+    if distributed and settings.get('fsdp') and learner.model is learner.module:
+        initialise(model)  # it cannot work on shards
+        learner.shards_gradients = fsdp.shards_gradients(settings)
     return learner
 
 
@@ -102,8 +132,6 @@ def distribute(learner: Learner, settings: Settings) -> None:
             )
         wrappers.broadcast_state(learner.module)
     elif learner.model is learner.module:
-        if settings.get('fsdp'):
-            initialise(learner.model)  # it cannot work on shards
         with located(settings.source, ''):
             learner.model = wrappers.wrap(learner.model, learner.device, settings)
     if isinstance(learner.loss, nn.Module):

@@ -19,7 +19,8 @@ from torch.optim import Optimizer
 from runner_pkg.compat.optim import clip_without_sync, wrappers_of
 from runner_pkg.config.signatures import arguments_in
 from runner_pkg.config.text import copy_tree
-from runner_pkg.distributed.wrappers import is_sharded, unwrap
+from runner_pkg.distributed.fsdp import is_sharded
+from runner_pkg.distributed.wrappers import unwrap
 from runner_pkg.errors import ConfigError, a_few, suggest
 from runner_pkg.models.learner import Learner
 from runner_pkg.models.loss import LOSS_GROUP, loss_parameters, loss_parameters_in

@@ -13,7 +13,7 @@ from runner_pkg.config.settings import Settings
 from runner_pkg.data.seeking import sampler_of
 from runner_pkg.data.sharding import sharded
 from runner_pkg.distributed import comm
-from runner_pkg.distributed.wrappers import is_sharded
+from runner_pkg.distributed.fsdp import is_sharded
 from runner_pkg.errors import ConfigError, InputError
 from runner_pkg.filesystem.outputs import make_folder
 from runner_pkg.models.learner import Learner

@@ -9,9 +9,11 @@ import torch
 from mmengine.runner import LogProcessor, set_random_seed
 from mmengine.visualization import Visualizer
 
+from runner_pkg.compat import private
 from runner_pkg.compat.registries import instances_of
 from runner_pkg.config.settings import Settings
 from runner_pkg.config.signatures import located
+from runner_pkg.devices import kernels
 from runner_pkg.distributed import launch
 from runner_pkg.engine import environment
 from runner_pkg.logs.message_hub import RunHub
@@ -24,9 +26,11 @@ def join_processes(settings: Settings, launcher: str) -> tuple[torch.device, lis
     env_cfg = settings.get('env_cfg') or {}
     with settings.at('env_cfg'):
         environment.apply(env_cfg)
+    if (settings.get('randomness') or {}).get('deterministic'):
+        kernels.prepare_for_determinism()
     with located(settings.source, ''):
         device, note = launch.join(launcher, settings.get('device'), env_cfg.get('dist_cfg') or {})
-    return device, [note] if note else []
+    return device, [*filter(None, [note]), *private.losses()]
 
 
 def build_folder(settings: Settings) -> RunFolder:

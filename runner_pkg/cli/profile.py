@@ -39,10 +39,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _show(reply: dict[str, str]) -> int:
-    from runner_pkg.analysis.traces.summary import summarize
+    from runner_pkg.analysis.traces.summary import BUSIEST, summarize
 
     if not reply.get('files'):
         raise RunError(reply.get('error', "No trace was saved; the job's log says why."))
-    print(summarize(reply['files'][0], sort_by='self_cpu_time_total', row_limit=12))
+    print(summarize(reply['files'][0], sort_by=BUSIEST, row_limit=12))
     print(f'Trace: {reply["files"][0]}')
     return 0

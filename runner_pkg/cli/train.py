@@ -11,7 +11,9 @@ from runner_pkg.errors import ConfigError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config(parser)
     options.add_run_options(parser)
-    parser.add_argument('--amp', action='store_true', help='train in mixed precision')
+    parser.add_argument(
+        '--amp', action='store_true', help='train in mixed precision: bfloat16 if the device has it'
+    )
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument(
         '--resume',
@@ -33,13 +35,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def use_amp(cfg: Any) -> None:
-    wrapper = cfg.get('optim_wrapper')
-    name = type_name({'type': 'OptimWrapper', **wrapper}) if isinstance(wrapper, dict) else None
-    if name not in ('OptimWrapper', 'AmpOptimWrapper'):
-        raise ConfigError(
-            f'{cfg.filename}: --amp needs optim_wrapper to be an OptimWrapper, not {name}.'
-        )
-    wrapper['type'] = 'AmpOptimWrapper'
+    from runner_pkg.builders.optim import has_several_optimizers
+
+    given = cfg.get('optim_wrapper')
+    for wrapper in given.values() if has_several_optimizers(given) else [given]:
+        name = type_name({'type': 'OptimWrapper', **wrapper}) if isinstance(wrapper, dict) else None
+        if name == 'OptimWrapper':
+            wrapper.update(type='AmpOptimWrapper', dtype='auto')
+        elif name != 'AmpOptimWrapper':
+            raise ConfigError(
+                f'{cfg.filename}: --amp needs optim_wrapper to be an OptimWrapper, not {name}.'
+            )
 
 
 def run(args: argparse.Namespace) -> int:

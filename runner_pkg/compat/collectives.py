@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from runner_pkg.compat import private
+
 
 def collectives_begun(group: Any) -> int:
     """How many this rank has begun in a process group; 0 if its backend does not count them."""
@@ -17,6 +19,8 @@ def collectives_begun(group: Any) -> int:
 
 def rendezvous_store() -> Any:
     """The key-value store in which the ranks met. Using it takes no collective."""
+    if not private.STORE:
+        raise RuntimeError(private.STORE.without)
     return dist.distributed_c10d._get_default_store()
 
 
@@ -25,5 +29,6 @@ def before_ddp_waits(loss: torch.Tensor, callback: Callable[[], Any]) -> None:
 
     DDP waits in an end-of-backward callback. This one is queued earlier, so it runs first.
     """
-    engine = torch.autograd.Variable._execution_engine
-    loss.register_hook(lambda _: engine.queue_callback(callback))  # type: ignore[no-untyped-call]
+    if private.BACKWARD_END:
+        engine = torch.autograd.Variable._execution_engine
+        loss.register_hook(lambda _: engine.queue_callback(callback))  # type: ignore[no-untyped-call]

@@ -1,7 +1,7 @@
 """State that mmengine's own hooks have, but do not offer."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import mmengine.runner.checkpoint as loading
@@ -41,8 +41,9 @@ class _Swap:
             self._swap()
 
     def undo(self) -> None:
-        if self.swapped:
-            self()
+        if self.swapped:  # the evaluation has failed, and perhaps the device with it
+            with suppress(RuntimeError):
+                self()
 
 
 @contextmanager

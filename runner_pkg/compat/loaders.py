@@ -7,7 +7,10 @@ from typing import Any
 
 from mmengine.runner.runner import _SlicedDataset
 from torch.utils.data import BatchSampler, DataLoader
-from torch.utils.data._utils import signal_handling
+
+from runner_pkg.compat import private
+
+_PIN_THREAD_PATIENCE_S = 5
 
 
 def first_samples(dataset: Any, count: int) -> Any:
@@ -27,11 +30,29 @@ def worker_pids(iterator: object) -> list[int]:
 
 def stop_workers(loader: Any, iterator: Any, *, at_once: bool) -> None:
     """End an iterator's workers, if it has any, and leave none behind even if one is stuck."""
-    if not getattr(iterator, '_workers', None):
-        return
+    if private.WORKERS and getattr(iterator, '_workers', None):
+        _end_workers(iterator, at_once=at_once)
+    if iterator is not None and getattr(loader, '_iterator', None) is iterator:
+        loader._iterator = None
+
+
+def _end_pin_thread(iterator: Any) -> None:
+    """While the workers live: it would wait for ever for the rest of a dead one's batch."""
+    thread = vars(iterator).pop('_pin_memory_thread', None)  # so that torch does not join it too
+    if thread is not None and thread.is_alive():
+        iterator._pin_memory_thread_done_event.set()
+        iterator._worker_result_queue.put((None, None))  # which wakes it
+        iterator._worker_result_queue.cancel_join_thread()
+        thread.join(_PIN_THREAD_PATIENCE_S)
+
+
+def _end_workers(iterator: Any, *, at_once: bool) -> None:
+    from torch.utils.data._utils import signal_handling
+
     if iterator._worker_pids_set:  # or torch would raise, on seeing them die
         signal_handling._remove_worker_pids(id(iterator))  # type: ignore[attr-defined]
         iterator._worker_pids_set = False
+    _end_pin_thread(iterator)
     if at_once:
         for worker in iterator._workers:
             worker.kill()
@@ -42,8 +63,6 @@ def stop_workers(loader: Any, iterator: Any, *, at_once: bool) -> None:
         if worker.is_alive():
             worker.kill()
             worker.join()
-    if getattr(loader, '_iterator', None) is iterator:
-        loader._iterator = None
 
 
 def with_sampler(loader: DataLoader[Any], sampler: Any) -> DataLoader[Any]:

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ['TorchDispatchMode', 'pytree']
 
+BatchNorm = _BatchNorm
 # What mmengine's `norm_decay_mult` applies to.
 NORM_LAYERS = (_NormBase, nn.GroupNorm, nn.LayerNorm)
 

@@ -1,10 +1,13 @@
 """mmengine's optimizer wrappers and schedulers."""
 
+import time
 from types import MethodType
 from typing import TypeAlias
 
 import torch
 from mmengine.optim import OptimWrapper, OptimWrapperDict, _ParamScheduler
+
+from runner_pkg.compat import private
 
 Scheduler: TypeAlias = _ParamScheduler
 
@@ -70,4 +73,4 @@ def has_own_update(wrapper: OptimWrapper) -> bool:
 
 def changes_to(parameter: torch.Tensor) -> int:
     """A counter that moves whenever the tensor is changed in place, as by an optimizer."""
-    return parameter._version
+    return parameter._version if private.VERSIONS else time.monotonic_ns()

@@ -7,8 +7,12 @@ from typing import Any
 
 import torch
 
+from runner_pkg.compat import private
+
 
 def any_profiler_runs() -> bool:
+    if not private.PROFILERS:
+        return False
     if torch.autograd._profiler_enabled():  # type: ignore[attr-defined]
         return True
     # One in warm-up shows only on its own object. The tracker says whether any was ever made.
@@ -25,6 +29,9 @@ def any_profiler_runs() -> bool:
 @contextmanager
 def watching_starts(on_start: Callable[[], None]) -> Iterator[None]:
     """Call `on_start` just before any torch profiler starts, one in user code included."""
+    if not private.PROFILERS:
+        yield
+        return
     profile: Any = torch.autograd.profiler.profile
     prepare = profile._prepare_trace
 

@@ -29,13 +29,13 @@ KEYS: dict[str, tuple[type, ...]] = {
 SECTIONS = {
     'env_cfg': (
         *('cudnn_benchmark', 'mp_cfg', 'dist_cfg', 'resource_limit'),
-        *('num_threads', 'keep_freed_memory', 'gc_freeze', 'gc_threshold'),
+        *('num_threads', 'keep_freed_memory', 'gc_freeze', 'gc_threshold', 'tf32'),
     ),
     'env_cfg.mp_cfg': ('mp_start_method', 'opencv_num_threads'),
     'randomness': ('seed', 'diff_rank_seed', 'deterministic'),
     'auto_scale_lr': ('enable', 'base_batch_size'),
     'custom_imports': ('imports', 'allow_failed_imports'),
-    'fsdp': ('layers', 'reshard_after_forward'),
+    'fsdp': ('layers', 'reshard_after_forward', 'mp_policy', 'shard_gradients', 'defer'),
 }
 # Keys of mmcv 1.x, which mmengine passes over in silence, and what replaces each.
 RETIRED = {

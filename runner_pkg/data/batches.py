@@ -1,12 +1,15 @@
 """What can be said of a batch without knowing its shape."""
 
+import copy
 import hashlib
+from collections import UserDict
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from mmengine.structures import BaseDataElement
 
-from runner_pkg.devices.device import Device
+from runner_pkg.devices.transfer import upload
 
 # The names under which a batch may hold its targets, in the order they are tried.
 TARGET_KEYS = ('labels', 'label', 'target', 'targets', 'y')
@@ -15,7 +18,15 @@ TARGET_KEYS = ('labels', 'label', 'target', 'targets', 'y')
 def to_device(data: Any, device: torch.device) -> Any:
     """`data` with every tensor in it on `device`."""
     if isinstance(data, torch.Tensor):
-        return data.to(device, non_blocking=Device(device).is_gpu)
+        return upload(data, device)
+    if isinstance(data, BaseDataElement):
+        moved = data.new()
+        moved.set_data({key: to_device(value, device) for key, value in data.items()})
+        return moved
+    if isinstance(data, UserDict):  # such as a tokenizer's output, whose own `to` would block
+        moved = copy.copy(data)
+        moved.data = {key: to_device(value, device) for key, value in data.items()}
+        return moved
     if hasattr(data, 'to'):
         return data.to(device)
     if isinstance(data, Mapping):

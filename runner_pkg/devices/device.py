@@ -3,6 +3,7 @@
 import resource
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -14,7 +15,7 @@ from torch import nn
 from runner_pkg.errors import ConfigError
 
 # The backend of torch.distributed for each kind of accelerator. The rest use gloo.
-BACKENDS = {'cuda': 'nccl', 'npu': 'hccl', 'mlu': 'cncl', 'musa': 'mccl'}
+BACKENDS = {'cuda': 'nccl', 'npu': 'hccl', 'mlu': 'cncl', 'musa': 'mccl', 'xpu': 'xccl'}
 
 
 class Event(Protocol):
@@ -30,8 +31,36 @@ class Event(Protocol):
         """In milliseconds."""
 
 
+class _Stamp:
+    """An event for timing. After a fault every call to the device fails, and the error must come
+    from the user's next line and not from our clock, so this one just never passes."""
+
+    def __init__(self, make: Callable[[], Event]) -> None:
+        self._event = make()
+
+    def record(self) -> None:
+        with suppress(RuntimeError):
+            self._event.record()
+
+    def query(self) -> bool:
+        with suppress(RuntimeError):
+            return self._event.query()
+        return False
+
+    def synchronize(self) -> None:
+        with suppress(RuntimeError):
+            self._event.synchronize()
+
+    def elapsed_time(self, later: '_Stamp') -> float:
+        with suppress(RuntimeError):
+            return self._event.elapsed_time(later._event)
+        return 0.0
+
+
 @dataclass(frozen=True)
 class Device:
+    """It asks the kind's own module, such as `torch.cuda`, and does without what that lacks."""
+
     place: torch.device
 
     @classmethod
@@ -49,42 +78,81 @@ class Device:
 
     @property
     def is_gpu(self) -> bool:
-        """Whether it copies from pinned memory without blocking, and torch's profiler sees it."""
+        """Whether torch's profiler sees its kernels, as CUDA activity."""
         return self.kind == 'cuda'
 
     @property
     def backend(self) -> str:
         return BACKENDS.get(self.kind, 'gloo')
 
+    def _offered(self, name: str) -> Any:
+        return None if self.is_host else getattr(getattr(torch, self.kind, None), name, None)
+
+    # The queue
+
     @property
-    def _api(self) -> Any:
-        """Such as `torch.cuda`."""
-        return getattr(torch, self.kind, None)
+    def has_events(self) -> bool:
+        """Those of MPS cannot be timed without waiting for them."""
+        return self.kind != 'mps' and self._offered('Event') is not None
+
+    @property
+    def copies_in_background(self) -> bool:
+        """From and to pinned memory. Only on the current device can an event tell when it ends."""
+        current = self._offered('current_device')
+        return self.has_events and current is not None and self.place.index in (None, current())
+
+    def mark(self) -> Event:
+        """An event behind all the work that is queued now."""
+        event: Event = self._offered('Event')()
+        event.record()
+        return event
 
     def event_maker(self) -> Callable[[], Event] | None:
         """What makes events that can be timed, if the device has them."""
-        event = None if self.kind in ('cpu', 'mps') else getattr(self._api, 'Event', None)
-        return partial(event, enable_timing=True) if event else None
+        if not self.has_events:
+            return None
+        return partial(_Stamp, partial(self._offered('Event'), enable_timing=True))
 
     def synchronize(self) -> None:
-        self._api.synchronize()
+        if synchronize := self._offered('synchronize'):
+            synchronize()
 
-    def allocated_mb(self) -> float:
-        return torch.cuda.memory_allocated() / 2**20 if self.is_gpu else 0
+    # Memory
+
+    def allocated_mb(self) -> float | None:
+        """None on the host, and on a device that does not say."""
+        read = self._offered('memory_allocated') or self._offered('current_allocated_memory')
+        return read() / 2**20 if read else None
 
     def peak_mb(self) -> float:
-        """The most memory used so far: a GPU's own, and for other devices the process's."""
-        if self.is_gpu:
-            return torch.cuda.max_memory_allocated() / 2**20
+        """The most memory used so far: the device's own if it says, and else the process's."""
+        if read := self._offered('max_memory_allocated'):
+            return float(read() / 2**20)
         unit_bytes = 1 if sys.platform == 'darwin' else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes / 2**20
 
-    def rng_state(self) -> torch.Tensor:
-        state: torch.Tensor = self._api.get_rng_state(self.place)
-        return state
+    # Numbers
+
+    @property
+    def has_bfloat16(self) -> bool:
+        """In hardware: an older GPU imitates it, more slowly than float32."""
+        if self.is_gpu:
+            return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+        supported = self._offered('is_bf16_supported')
+        return self.is_host or bool(supported and supported())
+
+    def rng_state(self) -> torch.Tensor | None:
+        read = self._offered('get_rng_state')
+        return read(self.place) if read else None
 
     def set_rng_state(self, state: torch.Tensor) -> None:
-        self._api.set_rng_state(state, self.place)
+        self._offered('set_rng_state')(state, self.place)
+
+    def serial_number(self) -> str | None:
+        """The same in every process that uses this device, whatever its index is there."""
+        properties = self._offered('get_device_properties')
+        uuid = getattr(properties(self.place), 'uuid', None) if properties else None
+        return None if uuid is None else str(uuid)
 
 
 def has_accelerator() -> bool:
@@ -95,17 +163,25 @@ def has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
+def survives_fork() -> bool:
+    """Whether a process that is forked from one that has imported mmengine can use its device.
+
+    That import asks CUDA for its devices, and CUDA then refuses to start in a forked process.
+    """
+    return not (
+        torch.version.cuda or torch.version.hip or has_accelerator() or get_device() != 'cpu'
+    )
+
+
 def default_device() -> Device:
     return Device(torch.device(get_device()))
 
 
-def pick_fastest_kernels() -> None:
-    """Have cuDNN time its convolutions for each new shape of input."""
-    torch.backends.cudnn.benchmark = True
-
-
-def choose_device(wanted: str | torch.device | None, local: int | None) -> torch.device:
-    """`local` is this process's rank on its machine, or None if it runs alone."""
+def choose_device(
+    wanted: str | torch.device | None, local: int | None, *, bound: bool = False
+) -> torch.device:
+    """`local` is this process's rank on its machine, or None if it runs alone. `bound` says that
+    the launcher may have shown each rank only its own devices."""
     try:
         device = torch.device(wanted or get_device())
     except (RuntimeError, TypeError):
@@ -117,6 +193,8 @@ def choose_device(wanted: str | torch.device | None, local: int | None) -> torch
         module.device_count() if hasattr(module, 'device_count') and module.is_available() else 0
     )
     index = local if local is not None else device.index
+    if bound and index and count:
+        index %= count
     if (index or 0) >= count:
         asked = f'local rank {local} needs its own' if local else f'{device} was asked for'
         raise ConfigError(

@@ -33,8 +33,8 @@ def capture(device: torch.device | None = None) -> dict[str, Any]:
         'numpy': np.random.get_state(legacy=False),
         'python': random.getstate(),
     }
-    if device is not None and device.type != 'cpu':
-        state[device.type] = Device(device).rng_state()
+    if device is not None and (own := Device(device).rng_state()) is not None:
+        state[device.type] = own
     return state
 
 

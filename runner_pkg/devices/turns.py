@@ -25,4 +25,8 @@ class Turn:
             rng.restore(self._left_as, self._device)
 
     def leave(self) -> None:
-        self._left_as, Turn._latest = rng.capture(self._device), self
+        try:
+            self._left_as = rng.capture(self._device)
+        except RuntimeError:  # the device has failed, and that error is on its way to the user
+            self._left_as = rng.capture()
+        Turn._latest = self

@@ -7,7 +7,10 @@ accelerator and need no shared disk.
 import hashlib
 import io
 import pickle
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
@@ -17,7 +20,10 @@ from runner_pkg.compat.collectives import collectives_begun
 
 T = TypeVar('T')
 _MEAN_SLOTS = 63
+_SMALL = 4096
 _groups: dict[tuple[int, str], tuple[Any, Any]] = {}
+_group_options: dict[str, Any] = {}
+_chosen_group: ContextVar[Any] = ContextVar('chosen_group', default=None)
 
 
 def active() -> bool:
@@ -34,11 +40,28 @@ def world_size() -> int:
 
 def side_group(name: str = 'objects') -> Any:
     """A CPU group over all ranks. Every rank must make its first call at the same point."""
+    if (chosen := _chosen_group.get()) is not None:
+        return chosen
     key = (id(dist.group.WORLD), name)
     if key not in _groups:
         # The world group is kept too, so that its id is not given to a later one.
-        _groups[key] = (dist.group.WORLD, dist.new_group(backend='gloo'))
+        _groups[key] = (dist.group.WORLD, dist.new_group(backend='gloo', **_group_options))
     return _groups[key][1]
+
+
+@contextmanager
+def over(group: Any) -> Iterator[None]:
+    """This thread's exchanges go over `group`, so that they cannot mix with another thread's."""
+    token = _chosen_group.set(group)
+    try:
+        yield
+    finally:
+        _chosen_group.reset(token)
+
+
+def set_timeout(timeout: timedelta) -> None:
+    """For the side groups that are made from now on. They do not take the main group's."""
+    _group_options['timeout'] = timeout
 
 
 def forget_groups() -> None:
@@ -94,6 +117,22 @@ def broadcast(value: T, source: int = 0) -> T:
     if world_size() > 1:
         dist.broadcast_object_list(box, src=source, group=side_group())
     return box[0]
+
+
+def broadcast_in_place(tensors: list[torch.Tensor]) -> None:
+    """Over the main group. Small ones of one type travel together: a broadcast has a fixed cost."""
+    groups: dict[Any, list[torch.Tensor]] = {}
+    for tensor in tensors:
+        key = (tensor.dtype, tensor.device.type) if tensor.numel() <= _SMALL else id(tensor)
+        groups.setdefault(key, []).append(tensor.data)
+    for group in groups.values():
+        if len(group) == 1 and group[0].is_contiguous():
+            dist.broadcast(group[0], 0)
+            continue
+        flat = torch.cat([tensor.reshape(-1) for tensor in group])
+        dist.broadcast(flat, 0)
+        for tensor, part in zip(group, torch.split(flat, [t.numel() for t in group]), strict=True):
+            tensor.copy_(part.view(tensor.shape))
 
 
 def any_rank(flags: list[bool]) -> list[bool]:

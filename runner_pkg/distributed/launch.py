@@ -5,6 +5,8 @@ import datetime
 import os
 import re
 import socket
+import sys
+import threading
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,6 +24,7 @@ from runner_pkg.filesystem import files
 
 LAUNCHERS = ('none', 'pytorch', 'slurm')
 _SLURM = {'RANK': 'SLURM_PROCID', 'WORLD_SIZE': 'SLURM_NTASKS', 'LOCAL_RANK': 'SLURM_LOCALID'}
+_failed = threading.Event()
 
 
 def local_rank() -> int:
@@ -73,7 +76,10 @@ def join(launcher: str, wanted: Any, dist_cfg: Mapping[str, Any]) -> tuple[torch
     port, named = options.pop('port', None), options.pop('backend', None)
     if launcher == 'slurm':
         os.environ.update(slurm_environment(os.environ, port))
-    device = choose_device(wanted, int(os.environ.get('LOCAL_RANK', 0)))
+    local = int(os.environ.get('LOCAL_RANK', 0))
+    device = choose_device(wanted, local, bound=launcher == 'slurm')
+    timeout = datetime.timedelta(seconds=options.pop('timeout', 1800))
+    comm.set_timeout(timeout)
     if comm.active():
         return device, ''
     needed = ['RANK', 'WORLD_SIZE']
@@ -81,7 +87,6 @@ def join(launcher: str, wanted: Any, dist_cfg: Mapping[str, Any]) -> tuple[torch
         needed += ['MASTER_ADDR', 'MASTER_PORT']
     _require(os.environ, needed, launcher, 'Start it with torchrun.')
     backend = Device(device).backend if named is None or named in BACKENDS.values() else named
-    timeout = datetime.timedelta(seconds=options.pop('timeout', 1800))
     url = options.pop('init_method', 'env://')
     rank, size = int(os.environ['RANK']), int(os.environ['WORLD_SIZE'])
     store, _, _ = next(rendezvous(url, rank, size, timeout=timeout))
@@ -90,9 +95,22 @@ def join(launcher: str, wanted: Any, dist_cfg: Mapping[str, Any]) -> tuple[torch
         backend, store=fresh, rank=rank, world_size=size, timeout=timeout, **options
     )
     atexit.register(_leave)
+    if launcher == 'slurm':
+        _refuse_a_shared_device(Device(device))
     if named in (None, backend):
         return device, ''
     return device, f'Using {backend}, not {named}: the device is {device.type}.'
+
+
+def _refuse_a_shared_device(device: Device) -> None:
+    """With `--gpus-per-task`, each rank calls its own device number 0, so numbers do not tell."""
+    serials = comm.all_gather(device.serial_number())
+    for rank, serial in enumerate(serials):
+        if serial and (first := serials.index(serial)) != rank:
+            raise ConfigError(
+                f'device: ranks {first} and {rank} have the same {device.kind} device. Give each '
+                "its own with srun's --gpus-per-task=1, or start fewer tasks."
+            )
 
 
 def _attempt(store: Any, rank: int, size: int) -> str:
@@ -118,9 +136,16 @@ def _attempt(store: Any, rank: int, size: int) -> str:
     return name
 
 
+def note_failure() -> None:
+    """The other ranks may be waiting for this one, or be gone."""
+    _failed.set()
+
+
 def _leave() -> None:
-    """Gloo's threads can abort a process that exits with its groups still open."""
-    if comm.active() and dist.get_backend() == 'gloo':
+    """Gloo's threads can abort a process that exits with its groups still open, and NCCL warns of
+    a leak. But NCCL waits for the work under way, which after a failure may never end."""
+    has_failed = _failed.is_set() or hasattr(sys, 'last_value')
+    if comm.active() and (dist.get_backend() == 'gloo' or not has_failed):
         comm.forget_groups()
         dist.destroy_process_group()
 

@@ -11,7 +11,7 @@ import torch
 from runner_pkg import __version__
 from runner_pkg.compat.optim import changes_to
 from runner_pkg.distributed import comm
-from runner_pkg.distributed.wrappers import is_sharded
+from runner_pkg.distributed.fsdp import is_sharded
 from runner_pkg.engine.context import RunContext
 from runner_pkg.engine.dispatch import Dispatcher
 from runner_pkg.engine.stopping import Stopper
@@ -93,8 +93,7 @@ class Checkpoints:
             for wrapper in learner.wrappers:
                 for state in wrapper.optimizer.state.values():
                     values += state.values() if isinstance(state, dict) else ()
-            dense = [v for v in values if type(v) is torch.Tensor and v.layout == torch.strided]
-            self.saver.reserve(dense)
+            self.saver.reserve([each for each in values if type(each) is torch.Tensor])
 
     # Saving
 
@@ -128,9 +127,7 @@ class Checkpoints:
             self.refuse_if_failed(together=together)
             self.saver.writer.wait()  # which frees the one copy of the state
             position, identity = self._loops.position(stage), uuid.uuid4().hex
-            ranks = (
-                self._ranks(together, buffers=comm.world_size() > 1) if request.optimizer else []
-            )
+            ranks = self._ranks(request, together)
             if is_sharded(self._state.learner.model):
                 self.saver.save_sharded(request, self._content(request, position, ranks, identity))
             elif comm.rank() == 0:
@@ -144,8 +141,16 @@ class Checkpoints:
         self._context.hub.read_all()  # a NaN may still be waiting on the device
         self._stopper.refuse_if_failed(together=together)
 
-    def _ranks(self, together: bool, *, buffers: bool) -> list[RankState]:
-        mine = self.saver.plain_copy(self._state.rank_entries(buffers=buffers), Flattener())
+    def _ranks(self, request: SaveRequest | None, together: bool) -> list[RankState]:
+        """For a checkpoint, or with None for notes."""
+        if request and not request.optimizer:
+            if request.latest:
+                self._state.buffers.forget_file()
+            return []
+        buffers = self._state.buffers.entries(
+            for_notes=not request, together=together, latest=bool(request and request.latest)
+        )
+        mine = self.saver.copy_now({**self._state.rank_entries(), **buffers})
         return comm.gather(mine) if together else [mine]
 
     def _shared(self, position: Position) -> SharedState:
@@ -215,7 +220,7 @@ class Checkpoints:
             return
         with self._context.timeline.during(self._context.timeline.checkpoint):
             if not comm.any_rank([latest.versions != self.versions()])[0]:
-                ranks = self._ranks(together=True, buffers=True)
+                ranks = self._ranks(None, together=True)
                 latest.position = position
                 self._note(latest, {'shared': Flattener()(self._shared(position)), 'ranks': ranks})
 

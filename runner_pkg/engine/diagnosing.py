@@ -1,7 +1,6 @@
 """A run's side of the diagnosis: the facts that rules need, and the verdict at the end."""
 
 import logging
-import math
 import os
 from collections.abc import Mapping
 from numbers import Integral
@@ -15,8 +14,8 @@ from mmengine.hooks import Hook
 from runner_pkg.analysis.diagnosis import diagnose
 from runner_pkg.analysis.run import Run
 from runner_pkg.compat.optim import accumulation
-from runner_pkg.distributed import launch
-from runner_pkg.distributed.wrappers import is_sharded
+from runner_pkg.distributed.cores import cores_and_ranks
+from runner_pkg.distributed.fsdp import is_sharded
 from runner_pkg.filesystem import files
 from runner_pkg.loops.train import TrainLoop
 from runner_pkg.models.learner import Learner
@@ -24,16 +23,6 @@ from runner_pkg.state.policy import writes_checkpoints
 from runner_pkg.timeline.data_probe import describe
 from runner_pkg.timeline.monitor import Monitor
 from runner_pkg.timeline.record import Facts, HookFacts
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, 'sched_getaffinity') else os.cpu_count()
-    try:
-        quota, period = Path('/sys/fs/cgroup/cpu.max').read_text().split()
-        return min(cores or 1, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):  # no such file, or a quota of 'max'
-        return cores or 1
 
 
 def _dataset_place(dataset: object) -> str:
@@ -54,9 +43,10 @@ def gather_facts(
     loader = loop.dataloader
     dataset = getattr(loader, 'dataset', loader)
     savers = [type(hook).__name__ for hook in hooks if writes_checkpoints(type(hook))]
+    cores, local_ranks = cores_and_ranks()
     return Facts(
-        cores=usable_cores(),
-        local_ranks=launch.local_world_size(),
+        cores=cores,
+        local_ranks=local_ranks,
         threads=torch.get_num_threads(),
         workers=_whole(getattr(loader, 'num_workers', 0)) or 0,
         persistent=bool(getattr(loader, 'persistent_workers', False)),

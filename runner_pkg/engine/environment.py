@@ -1,27 +1,28 @@
 """`env_cfg`: settings of the whole process."""
 
-import ctypes
 import gc
 import multiprocessing
 import os
-import platform
 import resource
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
+from runner_pkg.compat import heap
 from runner_pkg.config.values import whole_number
-from runner_pkg.devices.device import pick_fastest_kernels
-
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # as in malloc.h
-_LARGEST_HEAP_BLOCK_BYTES = 32 << 20
+from runner_pkg.devices import kernels
+from runner_pkg.errors import ConfigError
 
 
 def apply(env_cfg: Mapping[str, Any]) -> None:
     if env_cfg.get('cudnn_benchmark'):
-        pick_fastest_kernels()
+        kernels.pick_fastest()
+    if (tf32 := env_cfg.get('tf32')) is not None:
+        if not isinstance(tf32, bool):
+            raise ConfigError(f'tf32 must be True or False, not {tf32!r}.')
+        kernels.allow_tf32(tf32)
     mp_cfg = env_cfg.get('mp_cfg') or {}
     multiprocessing.set_start_method(mp_cfg.get('mp_start_method', 'fork'), force=True)
     import cv2  # mmengine has loaded it already
@@ -54,20 +55,11 @@ def garbage_settings(env_cfg: Mapping[str, Any]) -> Iterator[None]:
             gc.unfreeze()
 
 
-@contextmanager
-def keeping_freed_memory(env_cfg: Mapping[str, Any], device: torch.device) -> Iterator[None]:
+def keeping_freed_memory(
+    env_cfg: Mapping[str, Any], device: torch.device
+) -> AbstractContextManager[None]:
     """On the CPU. glibc hands what a step frees back to the system, and the next step then takes a
     fault for each page of it. It leaves alone a user who has tuned glibc."""
     tuned = any(name.startswith(('MALLOC_', 'GLIBC_TUNABLES')) for name in os.environ)
     wanted = env_cfg.get('keep_freed_memory', device.type == 'cpu' and not tuned)
-    if not wanted or platform.libc_ver()[0] != 'glibc':
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    # Setting either stops glibc from adapting both, so they end as the most that it would choose.
-    libc.mallopt(_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK_BYTES)
-    libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
-    try:
-        yield
-    finally:
-        libc.mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_HEAP_BLOCK_BYTES)
+    return heap.keeping_what_is_freed() if wanted else nullcontext()

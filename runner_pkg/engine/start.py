@@ -13,7 +13,7 @@ from runner_pkg.compat.hooks import averages_from_the_model
 from runner_pkg.compat.patching import replaced
 from runner_pkg.config.diff import describe_changes
 from runner_pkg.devices import rng
-from runner_pkg.distributed import comm, launch, wrappers
+from runner_pkg.distributed import comm, fsdp, launch, wrappers
 from runner_pkg.engine.checkpoints import Checkpoints, Latest
 from runner_pkg.engine.context import RunContext
 from runner_pkg.engine.start_plan import StartPlan, StartRequest
@@ -110,7 +110,7 @@ class Start:
 
     def _prepare_the_model(self) -> None:
         context, learner = self._context, self._learner
-        if not (learner.weights_loaded or wrappers.is_sharded(learner.module)):
+        if not (learner.weights_loaded or fsdp.is_sharded(learner.module)):
             with context.logger.file_only():
                 if initialise(learner.module):
                     wrappers.broadcast_state(learner.module)
@@ -160,7 +160,7 @@ class Start:
         """Load weights alone, and return the file's content."""
         context, learner = self._context, self._learner
         trust = bool(context.settings.get('trust_checkpoint'))
-        content = weights.read_on_all_ranks(source, trust=trust)
+        content = weights.read_on_all_ranks(source, learner.module, trust=trust)
         self._put_back_frozen(content, redact_text(source), None)
         has_averages = self.resumes and 'ema_state_dict' in content
         with nullcontext() if has_averages else averages_from_the_model(self._state.hooks):
@@ -218,7 +218,7 @@ class Start:
         if 'shards' in found.content.get('runner_pkg', {}):
             from runner_pkg.state import sharded  # torch.distributed.checkpoint is slow to import
 
-            sharded.fill(found.path, found.content, wrappers.mesh_of(self._learner.model))
+            sharded.fill(found.path, found.content, self._learner.model)
         content = revive(found.content)
         self._put_back_frozen(content, found.path, self.request.load_from)
         self._go_on_leaving_out(content)

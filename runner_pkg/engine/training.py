@@ -22,7 +22,7 @@ from runner_pkg.engine.profile_requests import ProfileRequests
 from runner_pkg.engine.start import Start
 from runner_pkg.engine.stopping import Halt, Stopper
 from runner_pkg.engine.watchdog import Watchdog
-from runner_pkg.errors import RunError, a_few
+from runner_pkg.errors import a_few
 from runner_pkg.loops.built import Loops
 from runner_pkg.loops.steps import Step
 from runner_pkg.loops.train import TrainLoop
@@ -231,7 +231,7 @@ class Training:
         """After an error or a signal. No exchange between ranks may happen: they may be gone."""
         try:
             self._checkpoints.saver.writer.wait()
-        except RunError as also:
+        except RuntimeError as also:  # the device's own error, too
             self._context.logger.error(str(also))
         with suppress(OSError):
             self._diagnose('stopped' if self._halt else 'failed', together=False)

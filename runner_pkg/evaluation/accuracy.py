@@ -48,8 +48,9 @@ class Accuracy(SampleMetric):
         if not len(data_samples):
             return
         predictions, targets = predictions_and_targets(data_batch, data_samples)
-        best = self._best_classes(_rows(predictions, 'prediction'))
-        self.results.extend(map(Ranking, best, _labels(_rows(targets, 'target'))))
+        scores = _rows(predictions, 'prediction')
+        best, labels = self._best_classes(scores), _labels(_rows(targets, 'target'))
+        self.add_when_on_host(_rankings, best, scores.isnan().any(1), labels)
 
     def summarize(self, records: list[Ranking]) -> dict[str, float]:
         return {
@@ -57,7 +58,7 @@ class Accuracy(SampleMetric):
             for k in self.topk
         }
 
-    def _best_classes(self, scores: torch.Tensor) -> list[list[int]]:
+    def _best_classes(self, scores: torch.Tensor) -> torch.Tensor:
         width, k = scores.shape[1], self.topk[-1]
         if width == 1 and scores.is_floating_point():
             raise InputError(
@@ -69,12 +70,13 @@ class Accuracy(SampleMetric):
                 f'topk asks for the best {k} classes, but a prediction holds only {width}. '
                 f'Lower topk to {width} or less.'
             )
-        if width == 1:
-            return list(scores.long().tolist())
-        best = scores.topk(k).indices.tolist()
-        # topk ranks NaN first, which would credit a diverged model with lucky hits.
-        broken = scores.isnan().any(1).tolist()
-        return [[] if bad else row for row, bad in zip(best, broken, strict=True)]
+        return scores.long() if width == 1 else scores.topk(k).indices
+
+
+def _rankings(best: torch.Tensor, broken: torch.Tensor, labels: torch.Tensor) -> list[Ranking]:
+    """topk ranks NaN first, which would credit a diverged model with lucky hits."""
+    rows = zip(best.tolist(), broken.tolist(), labels.tolist(), strict=True)
+    return [Ranking([] if bad else row, label) for row, bad, label in rows]
 
 
 def _rows(values: list[Any], what: str) -> torch.Tensor:
@@ -94,5 +96,5 @@ def _rows(values: list[Any], what: str) -> torch.Tensor:
     return stacked.reshape(len(values), -1)
 
 
-def _labels(targets: torch.Tensor) -> list[int]:
-    return list((targets[:, 0] if targets.shape[1] == 1 else targets.argmax(1)).long().tolist())
+def _labels(targets: torch.Tensor) -> torch.Tensor:
+    return (targets[:, 0] if targets.shape[1] == 1 else targets.argmax(1)).long()

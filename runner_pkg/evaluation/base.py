@@ -1,7 +1,9 @@
 """What our metrics share: their rank arguments, and the file of per-sample results."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from mmengine.evaluator import BaseMetric
 from mmengine.logging import MMLogger
 
 from runner_pkg.config.values import whole_number
+from runner_pkg.devices.transfer import Download
 from runner_pkg.errors import ConfigError
 from runner_pkg.filesystem.files import jsonable, replacing
 
@@ -38,6 +41,29 @@ class SampleMetric(BaseMetric):  # type: ignore[misc]
             )
         super().__init__(collect_device=collect_device, prefix=prefix)
         self.save_to = save_to
+
+    @property
+    def results(self) -> list[Any]:
+        self._take_arrivals(wait=True)
+        return self._results
+
+    @results.setter
+    def results(self, results: list[Any]) -> None:
+        self._results = results
+        self._on_the_way: deque[tuple[Download, Callable[[], Iterable[Any]]]] = deque()
+
+    def add_when_on_host(self, records_of: Callable[..., Iterable[Any]], *data: Any) -> None:
+        """Add `records_of(*data)` once `data` has come from the device, without waiting for it."""
+        download = Download()
+        self._on_the_way.append((download, partial(records_of, *map(download.copy_all, data))))
+        download.close()
+        self._take_arrivals(wait=False)
+
+    def _take_arrivals(self, *, wait: bool) -> None:
+        if wait and self._on_the_way:
+            self._on_the_way[-1][0].wait()
+        while self._on_the_way and self._on_the_way[0][0].is_done:
+            self._results.extend(self._on_the_way.popleft()[1]())
 
     def summarize(self, records: list[Any]) -> dict[str, Any]:
         """The metric's values, from at least one record."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from runner_pkg.devices.transfer import fetched
 from runner_pkg.errors import ConfigError, InputError
 from runner_pkg.evaluation.base import SampleMetric, cutoffs
 from runner_pkg.evaluation.named import imported
@@ -77,11 +78,12 @@ class TopN(SampleMetric):
     def process(self, data_batch: Any, data_samples: Sequence[Any]) -> None:
         if not len(data_samples):
             return
+        predictions, targets = predictions_and_targets(data_batch, data_samples)
+        predictions, targets = fetched((list(map(self._shortened, predictions)), targets))
         # Nothing tells a metric when the first batch began, so that one has no time.
         share_s = None
         if self.results:
             share_s = (time.perf_counter() - self._batch_ended) / len(data_samples)
-        predictions, targets = predictions_and_targets(data_batch, data_samples)
         for sample, prediction, target in zip(data_samples, predictions, targets, strict=True):
             began = time.perf_counter()
             candidates = self._candidates(prediction)
@@ -109,13 +111,14 @@ class TopN(SampleMetric):
             values[f'{self.name}/generation_time_s'] = fmean(times_s)
         return values
 
+    def _shortened(self, prediction: Any) -> Any:
+        if self.from_scores and prediction is not None:
+            prediction = torch.as_tensor(prediction).argsort(descending=True, stable=True)
+        return prediction[: self.n[-1]] if getattr(prediction, 'shape', ()) else prediction
+
     def _candidates(self, prediction: Any) -> list[Any]:
         if prediction is None:
             return []
-        if self.from_scores:
-            prediction = torch.as_tensor(prediction).argsort(descending=True, stable=True)
-        if len(getattr(prediction, 'shape', ())) > 0:
-            prediction = prediction[: self.n[-1]]
         prediction = _plain(prediction)
         if isinstance(prediction, str | bytes) or not isinstance(prediction, Iterable):
             raise InputError(

@@ -56,8 +56,7 @@ class TorchMetric(SampleMetric):
 
     def process(self, data_batch: Any, data_samples: Sequence[Any]) -> None:
         if len(data_samples):
-            predictions, targets = predictions_and_targets(data_batch, data_samples)
-            self.results.extend(map(Pair, map(_kept, predictions), map(_kept, targets)))
+            self.add_when_on_host(_pairs, *predictions_and_targets(data_batch, data_samples))
 
     def summarize(self, records: list[Pair]) -> dict[str, Any]:
         self.metric.reset()
@@ -85,6 +84,10 @@ def _build(value: Any) -> Any:
         return factory(**arguments)
     except (TypeError, ValueError) as error:
         raise ConfigError(f'metric: cannot build {kind}: {error}') from error
+
+
+def _pairs(predictions: list[Any], targets: list[Any]) -> Iterator[Pair]:
+    return map(Pair, map(_kept, predictions), map(_kept, targets))
 
 
 def _kept(value: Any) -> Any:

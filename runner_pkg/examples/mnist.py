@@ -110,6 +110,18 @@ class MovingDigits(MnistDigits):
         return clip, self.labels[index]
 
 
+def _must_avoid_the_kernel(features: torch.Tensor) -> bool:
+    return not features.is_cpu and torch.are_deterministic_algorithms_enabled()
+
+
+def _pooled_by_products(features: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
+    """Adaptive average pooling, whose own backward has no deterministic kernel on a GPU."""
+    for size in sizes:  # each pass pools the first axis that is left, and moves it to the end
+        identity = torch.eye(features.shape[2], dtype=features.dtype, device=features.device)
+        features = features.movedim(2, -1) @ nn.functional.adaptive_avg_pool1d(identity, size)
+    return features
+
+
 @MODELS.register_module()
 class SmallCnn(nn.Module):
     """Two or more conv blocks and a linear head, for images (`dims=2`) or clips (`dims=3`)."""
@@ -143,5 +155,11 @@ class SmallCnn(nn.Module):
         )
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        scores: torch.Tensor = self.head(self.pool(self.features(images)))
+        scores: torch.Tensor = self.head(self._pooled(self.features(images)))
         return scores
+
+    def _pooled(self, features: torch.Tensor) -> torch.Tensor:
+        if not torch.jit.is_scripting() and _must_avoid_the_kernel(features):  # type: ignore[attr-defined]
+            return _pooled_by_products(features, (2, 7, 7)[5 - features.ndim :])
+        pooled: torch.Tensor = self.pool(features)
+        return pooled

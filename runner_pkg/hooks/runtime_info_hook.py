@@ -56,8 +56,10 @@ class RuntimeInfoHook(Hook):
         step = self._info['iter'] + 1
         for name, value in outputs.items() if outputs else ():
             if isinstance(value, torch.Tensor):
-                # A loss is a new tensor each step. Anything else may be changed in place later.
-                value = value.detach() if value.requires_grad else value.detach().clone()
+                # On the host a loss is a new tensor in each step. A CUDA graph writes the next one
+                # over it, and any other value may be changed in place.
+                is_new = value.requires_grad and value.is_cpu
+                value = value.detach() if is_new else value.detach().clone()
             if name not in self._histories:
                 self._begin_history(runner, name, value)
             self._histories[name].update(value, step=step)

@@ -102,8 +102,8 @@ class SinkHook(Hook):
     def _take_window(self, runner: RunnerLike) -> Record:
         """Every rank takes part in the means. After a resume they reach back before it."""
         steps, samples, self._steps, self._samples = self._steps, self._samples, 0, 0
-        before_s, self._totals_s = self._totals_s, _totals_s(runner)
         values = train_values(runner.message_hub, runner.iter % self.interval + 1)
+        before_s, self._totals_s = self._totals_s, _totals_s(runner)  # the device has caught up
         record = train_record(
             runner, self._device, 'train', runner.iter + 1, values, samples / steps
         )
@@ -152,4 +152,4 @@ class SinkHook(Hook):
 
 def _totals_s(runner: RunnerLike) -> Totals:
     timeline = timeline_of(runner)
-    return {} if timeline is None else timeline.totals()
+    return {} if timeline is None else timeline.cost_totals()

@@ -65,7 +65,7 @@ class TopKCheckpointHook(Hook):
         if self.load_best and self.best:
             path = os.path.join(runner.work_dir, self.best[0][1])
             with self.never_fatal(runner, 'load the best model'):
-                content = weights.read_on_all_ranks(path, trust=False)
+                content = weights.read_on_all_ranks(path, unwrap(runner.model), trust=False)
                 if left_out := content.get('runner_pkg', {}).get('left_out'):
                     changed = frozen.put_back(content, left_out, unwrap(runner.model))
                     if changed:

@@ -1,12 +1,14 @@
 """The history of one logged number, at a cost that does not grow with the run."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypedDict
 
 import numpy as np
 import torch
 from mmengine.logging import HistoryBuffer
+
+from runner_pkg.devices.transfer import fetched, is_on_device
 
 KEPT = 1000
 READ_EVERY = 100
@@ -31,6 +33,8 @@ class History(HistoryBuffer):  # type: ignore[misc]
         self.max_length = max_length
         self.seen = 0
         self.on_non_finite: Callable[[list[int]], None] | None = None
+        # Those whose values come from the device in the same wait as this one's.
+        self.peers: Iterable[object] = (self,)
         self._unread: list[Any] = []
         self._unread_steps: list[int] = []
         self._values: list[float] = []
@@ -55,6 +59,8 @@ class History(HistoryBuffer):  # type: ignore[misc]
         """Turn the waiting values into numbers."""
         if not self._unread:
             return
+        if is_on_device(self._unread[-1]):
+            self._fetch_with_peers()
         numbers, steps = _as_floats(self._unread), self._unread_steps
         self._unread, self._unread_steps = [], []
         self._values += numbers
@@ -66,6 +72,11 @@ class History(HistoryBuffer):  # type: ignore[misc]
         if len(self._values) > 2 * self.max_length:
             self._older = self._totals(-self.max_length)
             del self._values[: -self.max_length], self._counts[: -self.max_length]
+
+    def _fetch_with_peers(self) -> None:
+        peers = [each for each in self.peers if isinstance(each, History)]
+        for each, values in zip(peers, fetched([each._unread for each in peers]), strict=True):
+            each._unread = values
 
     def _totals(self, end: int | None = None) -> tuple[float, float, float, float]:
         total, count, least, greatest = self._older

@@ -21,6 +21,7 @@ class RunHub(MessageHub):  # type: ignore[misc]
         if key not in self._log_scalars:
             self._log_scalars[key] = History(self.kept)
             self._log_scalars[key].on_non_finite = partial(self._report, key)
+            self._log_scalars[key].peers = self._log_scalars.values()
             self._resumed_keys[key] = resumed
         history: History = self._log_scalars[key]
         return history

@@ -15,7 +15,8 @@ from runner_pkg.compat.hooks import guarding_ema
 from runner_pkg.compat.metrics import collecting_with
 from runner_pkg.data.repeats import first_batch_digest, warn_if_ranks_share
 from runner_pkg.data.stream import Stream
-from runner_pkg.distributed import comm, wrappers
+from runner_pkg.devices.transfer import fetched
+from runner_pkg.distributed import comm, fsdp, wrappers
 from runner_pkg.errors import RunError
 from runner_pkg.evaluation.base import SampleMetric
 from runner_pkg.loops.host import LoopHost
@@ -34,7 +35,7 @@ class _WeightedSum:
 
     def add(self, value: torch.Tensor, weight: Weight) -> None:
         if isinstance(weight, torch.Tensor):
-            value, weight = value.to(weight.device), _widened(weight)
+            weight = _widened(weight)
         self.total = self.total + without_nan(_widened(value), weight) * weight
         self.weight = self.weight + weight
 
@@ -145,7 +146,10 @@ class EvalLoop:
 
     def _abandon(self) -> None:
         for metric in self.evaluator.metrics:
-            getattr(metric, 'results', []).clear()
+            if isinstance(metric, SampleMetric):
+                metric.results = []  # reading them would wait for a device that may have failed
+            else:
+                getattr(metric, 'results', []).clear()
         self.stream.batch = 0
 
     @property
@@ -155,7 +159,7 @@ class EvalLoop:
     @torch.no_grad()
     def _run_batches(self) -> int:
         stream, timeline = self.stream, self.runner.timeline
-        sharded, count = wrappers.is_sharded(self.step.learner.model), 0
+        sharded, count = fsdp.is_sharded(self.step.learner.model), 0
         starting = timeline.phase('validation', 'validation loader start')
         batches = stream.batches(starting, timeline.phase('validation', 'validation data'))
         for batch in self._in_step_with_other_ranks(batches) if sharded else batches:
@@ -206,16 +210,15 @@ class EvalLoop:
             else:
                 spare = batch
                 yield batch
-        wrappers.reshard(self.step.learner.model)
+        fsdp.reshard(self.step.learner.model)
 
     def _metrics(self, count: int) -> dict[str, Any]:
         dataset: Any = getattr(self.dataloader, 'dataset', None)
         size = len(dataset) if hasattr(dataset, '__len__') else sum(comm.all_gather(count))
+        sums = fetched({name: (each.total, each.weight) for name, each in self._losses.items()})
         with collecting_with(comm.gather):
             metrics: dict[str, Any] = self.evaluator.evaluate(size)
-        parts = comm.all_gather(
-            {k: (float(v.total), float(v.weight)) for k, v in self._losses.items()}
-        )
+        parts = comm.all_gather({name: list(map(float, pair)) for name, pair in sums.items()})
         losses = {}
         for name in dict.fromkeys(name for part in parts for name in part):
             total, weight = map(sum, zip(*(p[name] for p in parts if name in p), strict=True))

@@ -16,6 +16,7 @@ from torch.utils.data import DistributedSampler
 from runner_pkg.data.batches import digest_of, length_of
 from runner_pkg.data.seeking import sampler_of
 from runner_pkg.data.sharding import ShardedSampler
+from runner_pkg.devices.transfer import fetched
 from runner_pkg.distributed import comm
 from runner_pkg.errors import RunError
 from runner_pkg.filesystem.files import jsonable
@@ -42,7 +43,7 @@ def write_predictions(step: Step, loader: Any, path: Path, between: Callable[[],
             between()
             batch = next(batches, None)
             going = comm.any_rank([batch is not None])[0]
-            lines = [] if batch is None else [_encoded(each) for each in step.predict(batch)]
+            lines = [] if batch is None else list(map(_encoded, fetched(step.predict(batch))))
             for queue, more in zip(waiting, comm.gather(lines), strict=False):
                 queue.extend(more)
             if file is not None:

@@ -1,7 +1,7 @@
 """From a batch to named values. The step of a plain module is in plain_step.py."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,11 @@ from mmengine.optim import OptimWrapper
 from mmengine.structures import BaseDataElement
 
 from runner_pkg.compat.patching import replaced
+from runner_pkg.compat.preprocessors import casting_with
 from runner_pkg.data.batches import count_samples, to_device
 from runner_pkg.data.stream import Stream
-from runner_pkg.distributed.wrappers import is_ddp, is_sharded
+from runner_pkg.distributed.fsdp import is_sharded
+from runner_pkg.distributed.wrappers import is_ddp
 from runner_pkg.errors import ConfigError
 from runner_pkg.logs import names
 from runner_pkg.loops.plain_model import (
@@ -91,7 +93,9 @@ class Step:
         outer = timeline.switch(timeline.forward)
         if self._sharded:
             fsdp: Any = self.learner.model
-            fsdp.set_requires_gradient_sync(self.optim_wrapper.should_sync())
+            fsdp.set_requires_gradient_sync(
+                self.learner.shards_gradients or self.optim_wrapper.should_sync()
+            )
         values = self.train(batch)
         timeline.steps += 1
         timeline.switch(outer)
@@ -112,7 +116,8 @@ class Step:
         learner = self.learner
         for owner in (learner.model, learner.module):
             if hasattr(owner, f'{phase}_step') and hasattr(learner.module, f'{phase}_step'):
-                return _split_losses(getattr(owner, f'{phase}_step')(batch))
+                with self._preprocessing():
+                    return _split_losses(getattr(owner, f'{phase}_step')(batch))
         batch = self.on_device(batch)
         if learner.loss is None:
             arguments = self.feeder.arguments(batch)
@@ -164,7 +169,21 @@ class Step:
         return self.stream.samples_in(batch) if self.stream else count_samples(batch) or 1
 
     def on_device(self, batch: Any) -> Any:
-        return batch if self._on_host else to_device(batch, self.learner.device)
+        return batch if self._on_host else self._move(batch, self.learner.device)
+
+    def _move(self, data: Any, device: torch.device) -> Any:
+        timeline = self.timeline
+        with (
+            timeline.during(timeline.to_device)
+            if timeline.current is timeline.forward
+            else nullcontext()
+        ):
+            return to_device(data, device)
+
+    def _preprocessing(self) -> AbstractContextManager[None]:
+        """Around a model's own step, which moves the batch itself."""
+        leave_alone = self._on_host or self.context.compile is not None
+        return nullcontext() if leave_alone else casting_with(self._move)
 
 
 def _split_losses(outputs: Any) -> Evaluated:
@@ -197,6 +216,7 @@ class ModelStep(Step):
             if self.context.compile is not None:
                 compiled = torch.compile(model.train_step, **self.context.compile)
                 stack.enter_context(replaced(model, train_step=compiled))
+            stack.enter_context(self._preprocessing())
             stack.enter_context(super().training())
             yield
 

@@ -25,10 +25,17 @@ def without_nan(value: torch.Tensor, weight: Weight) -> torch.Tensor:
     return value if weight else torch.where(value.new_zeros((), dtype=torch.bool), value, 0)
 
 
+def _on(device: torch.device, weight: Weight) -> torch.Tensor:
+    """A new tensor. `torch.tensor` would copy the number from the host, and wait."""
+    if isinstance(weight, torch.Tensor) and weight.device == device:
+        return weight.to(torch.float32, copy=True)
+    return torch.full((), float(weight), dtype=torch.float32, device=device)
+
+
 def _mean_over_ranks(weight: Weight, device: torch.device) -> float:
     if comm.world_size() == 1:
         return float(weight)
-    total = torch.as_tensor(weight, dtype=torch.float32, device=device).clone()
+    total = _on(device, weight)
     dist.all_reduce(total)
     return float(total) / comm.world_size()
 
@@ -54,9 +61,7 @@ class Window:
         wide = share.double() if isinstance(share, torch.Tensor) and share.is_cpu else share
         self.total = self.total + wide
         if comm.world_size() > 1 and wrapper.should_sync():  # it travels while backward runs
-            self.total = torch.as_tensor(
-                self.total, dtype=torch.float32, device=loss.device
-            ).clone()
+            self.total = _on(loss.device, self.total)
             self._exchange = dist.all_reduce(self.total, async_op=True)
         self._divisor = round(1 / wrapper.scale_loss(1.0))
         scaled: torch.Tensor = wrapper.scale_loss(loss * share)

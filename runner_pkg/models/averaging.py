@@ -11,7 +11,8 @@ from torch import nn
 
 from runner_pkg.compat.patching import replaced
 from runner_pkg.distributed import comm
-from runner_pkg.distributed.wrappers import average_gradients, is_sharded
+from runner_pkg.distributed.fsdp import is_sharded
+from runner_pkg.distributed.wrappers import average_gradients
 from runner_pkg.models.learner import Learner
 from runner_pkg.models.loss import loss_parameters_in
 

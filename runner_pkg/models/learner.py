@@ -30,6 +30,7 @@ class Learner:
     # With several optimizers, a list under the name of each.
     param_schedulers: list[Scheduler] | dict[str, list[Scheduler]] | None = None
     weights_loaded: bool = False
+    shards_gradients: bool = False  # under FSDP, inside an accumulation too
     # By the name of their optimizer, which is '' if there is one.
     windows: defaultdict[str, Window] = field(default_factory=lambda: defaultdict(Window))
     modes: Modes = field(default_factory=Modes)

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from runner_pkg.analysis.traces.summary import SORT_KEYS, summarize
+from runner_pkg.analysis.traces.summary import BUSIEST, SORT_KEYS, summarize
 from runner_pkg.distributed import comm
 from runner_pkg.errors import InputError, suggest
 from runner_pkg.profiling.recording import Cycle
 
-SHORT_TABLE = {'sort_by': 'self_cpu_time_total', 'row_limit': 12}
+SHORT_TABLE = {'sort_by': BUSIEST, 'row_limit': 12}
 _QUICK = ('sort_by', 'row_limit', 'header', 'max_name_column_width', 'top_level_events_only')
 _KEYS = {
     'log_trace': (*_QUICK, 'max_src_column_width', 'max_shapes_column_width', 'time_unit'),
@@ -46,7 +46,11 @@ def check(on_trace_ready: Any) -> None:
 def table(cycle: Cycle, options: Mapping[str, Any]) -> str:
     """From the trace, which is many times quicker than torch's way; that has FLOPs, though."""
     if cycle.with_flops or options.keys() - set(_QUICK):
-        return str(cycle.key_averages().table(**options))
+        rows = cycle.key_averages()
+        if options.get('sort_by') == BUSIEST:
+            side = 'device' if any(row.self_device_time_total for row in rows) else 'cpu'
+            options = {**options, 'sort_by': f'self_{side}_time_total'}
+        return str(rows.table(**options))
     with tempfile.TemporaryDirectory() as folder:
         cycle.export_chrome_trace(Path(folder, 'trace.json'))
         return summarize(Path(folder, 'trace.json'), **options)

@@ -80,25 +80,33 @@ class Catalog:
 
     def newest(self, warn: Callable[[str], None], *, peek: bool = False) -> Found | None:
         """The good checkpoint that is furthest on; None if there are no checkpoints at all."""
-        best: Found | None = None
-        problems = []
+        problems: list[str] = []
+
+        def opened(path: Path, peek: bool) -> Found | None:
+            try:
+                found = self.open(path, peek=peek)
+                self._check_owner(found)
+            except reading.UnsafeCheckpoint:
+                raise
+            except CheckpointError as error:
+                problems.append(str(error))
+                return None
+            return found
+
+        def head_of(family: list[Path]) -> Found | None:
+            while family and not (found := opened(family[0], True)):
+                del family[0]
+            return found if family else None
+
         # A work_dir that was renamed has another folder under `out_dir`, but still knows the old.
         elsewhere = [
             [path] for path in [Path(self.pointer())] if path.name and os.path.exists(path)
         ]
-        for family in self.families() or elsewhere:
-            for path in family:
-                try:
-                    found = self.open(path, peek=peek)
-                    self._check_owner(found)
-                except reading.UnsafeCheckpoint:
-                    raise
-                except CheckpointError as error:
-                    problems.append(str(error))
-                    continue
-                if best is None or self._rank(found) > self._rank(best):
-                    best = found
-                break
+        families, best = self.families() or elsewhere, None
+        # Files are compared by a peek, so that only one is ever in memory.
+        while not best and (heads := [(h, each) for each in families if (h := head_of(each))]):
+            head, family = max(heads, key=lambda pair: self._rank(pair[0]))
+            best = head if peek else opened(family.pop(0), False)
         if best is None and problems:
             raise CheckpointError(
                 f'No checkpoint in {self.folders[0]} opens. {" ".join(problems[:3])} '

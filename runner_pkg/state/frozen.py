@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from runner_pkg.distributed.wrappers import whole
+from runner_pkg.distributed.fsdp import whole
 from runner_pkg.state import key_names
 from runner_pkg.state.layout import LeftOut
 

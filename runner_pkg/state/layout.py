@@ -88,7 +88,7 @@ class OurEntry(TypedDict, total=False):
 
 
 class Checkpoint(TypedDict, total=False):
-    """All but the last two are as in mmengine."""
+    """All but the last three are as in mmengine."""
 
     meta: Meta
     state_dict: dict[str, State]
@@ -96,4 +96,5 @@ class Checkpoint(TypedDict, total=False):
     param_schedulers: list[State] | dict[str, list[State]]
     message_hub: dict[str, dict[str, Any]]
     loss_state_dict: dict[str, State]
+    sharded_gradients: Tensors  # of an accumulation that is under way
     runner_pkg: OurEntry

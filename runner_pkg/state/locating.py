@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from runner_pkg.distributed import comm, launch
+from runner_pkg.distributed import bulk, comm, launch
 from runner_pkg.errors import CheckpointError, ConfigError, suggest
 from runner_pkg.state import reading
 from runner_pkg.state.catalog import POINTER, Catalog, Found, follow
@@ -27,9 +27,12 @@ def locate(
             if problem:
                 raise problem
         return None
-    if found and peek:
+    source = -max(holders)[1]
+    if comm.rank() != source:
+        found = None  # before the other one arrives
+    elif found and peek:
         found = Found(found.path, {'meta': found.content['meta']})
-    return comm.broadcast(found, source=-max(holders)[1])
+    return bulk.broadcast(found, source)
 
 
 def _locate_here(

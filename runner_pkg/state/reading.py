@@ -59,8 +59,8 @@ def _check_archive(source: Any) -> None:
             raise ValueError(f'the checksum of {bad} is wrong')
 
 
-def read_file(path: Path, *, trust: bool = False, peek: bool = False) -> Any:
-    """A `torch.save` file on the CPU. `peek` skips the checksums and maps the tensors."""
+def read_file(path: Path, *, trust: bool = False, peek: bool = False, mapped: bool = False) -> Any:
+    """A `torch.save` file on the CPU. `peek` skips the checksums, and maps the tensors too."""
     try:
         with open(path, 'rb') as file:
             magic = file.read(2)
@@ -74,7 +74,7 @@ def read_file(path: Path, *, trust: bool = False, peek: bool = False) -> Any:
             _check_archive(source())
         elif magic[:1] not in (b'P', b'\x80'):
             raise ValueError('it is not a file that torch.save wrote' if magic else 'it is empty')
-        mapped = peek and magic == b'PK' and packed is None
+        mapped = (peek or mapped) and magic == b'PK' and packed is None
         with torch.serialization.safe_globals(_stand_ins(source())):
             content = torch.load(source(), 'cpu', weights_only=not trust, mmap=mapped)
     except pickle.UnpicklingError as error:
@@ -98,10 +98,10 @@ def read_file(path: Path, *, trust: bool = False, peek: bool = False) -> Any:
     return content
 
 
-def read(path: Path, *, trust: bool = False, peek: bool = False) -> Any:
+def read(path: Path, *, trust: bool = False, peek: bool = False, mapped: bool = False) -> Any:
     """A checkpoint file, or the index of a sharded one, whose tensors `sharded.fill` reads."""
     if not path.is_dir():
-        return read_file(path, trust=trust, peek=peek)
+        return read_file(path, trust=trust, peek=peek, mapped=mapped)
     content = read_file(path / SHARDED_INDEX, trust=trust, peek=peek)
     if not peek:
         for name, expected in content[OURS]['shards'].items():

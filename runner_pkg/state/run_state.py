@@ -15,6 +15,7 @@ from runner_pkg.logs.run_folder import RunFolder
 from runner_pkg.models.learner import Learner
 from runner_pkg.state.layout import Checkpoint, RankState, SharedState
 from runner_pkg.state.parts.base import Part, Saved
+from runner_pkg.state.parts.buffers import RankBuffers
 from runner_pkg.state.parts.objects import HookStates, Registered
 from runner_pkg.state.parts.progress import Generators, Log, Streams
 from runner_pkg.state.parts.schedule import Schedule
@@ -23,7 +24,6 @@ from runner_pkg.state.parts.tensors import (
     LossWeights,
     ModelWeights,
     Optimizers,
-    RankBuffers,
 )
 from runner_pkg.state.plain import Flattener, revive
 from runner_pkg.state.saving import SaveRequest
@@ -44,7 +44,7 @@ class RunState:
         self.generators = Generators(learner.device)
         self.registered = Registered()
         self._hooks = HookStates(hooks)
-        self._buffers = RankBuffers(learner)
+        self.buffers = RankBuffers(learner)
         # In the order in which they are restored.
         self.parts: list[Part] = [
             ModelWeights(learner),
@@ -56,7 +56,7 @@ class RunState:
             Streams(streams),
             self._hooks,
             self.registered,
-            self._buffers,
+            self.buffers,
             Gradients(learner),
         ]
 
@@ -72,12 +72,11 @@ class RunState:
             entries.update(part.shared_entries())
         return entries
 
-    def rank_entries(self, *, buffers: bool) -> RankState:
-        """Without `buffers`, those in the file's own state dict are taken to be this rank's."""
+    def rank_entries(self) -> RankState:
+        """Less the buffers, whose entries depend on where they are stored."""
         entries: RankState = {}
         for part in self.parts:
-            if buffers or part is not self._buffers:
-                entries.update(part.rank_entries())
+            entries.update(part.rank_entries())
         return entries
 
     def restore(self, saved: Saved) -> list[str]:

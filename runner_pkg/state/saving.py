@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from runner_pkg.devices.transfer import Download
 from runner_pkg.distributed import comm
 from runner_pkg.errors import CheckpointError, NonFiniteError
 from runner_pkg.state import catalog
@@ -51,22 +52,38 @@ class Saver:
         """Copy `content` now, and write the copy in the background. The writer must be idle."""
         self._buffers.recycle()
         copy = self.plain_copy(content, Flattener(self._buffers))
-        self._buffers.forget_sources()
+        self.writer.submit(self._buffers.close().wait)
         self.writer.submit(partial(self._write, request, copy))
 
     def save_sharded(self, request: SaveRequest, content: Checkpoint) -> None:
-        """Every rank calls this, and writes its own shards before it returns."""
+        """Every rank calls this, and each writes its own shards."""
         from runner_pkg.state import sharded  # torch.distributed.checkpoint is slow to import
 
         bad = sum(comm.all_gather(self._bad_weights(content)), [])
         _refuse_non_finite(bad, request, content)
-        shards = sharded.Shards()
-        sharded.write(Path(request.path), self.plain_copy(content, Flattener(shards)), shards)
-        if comm.rank() == 0:
-            self._tidy(request)
+        self._buffers.recycle()
+        shards, group = sharded.Shards(self._buffers), comm.side_group('saving')
+        index = self.plain_copy(content, Flattener(shards))
+        self.writer.submit(self._buffers.close().wait)
+
+        def write() -> None:
+            with comm.over(group):  # the training thread goes on using the usual one
+                sharded.write(Path(request.path), index, shards)
+            if comm.rank() == 0:
+                self._tidy(request)
+
+        self.writer.submit(write)
 
     def save_notes(self, checkpoint: str, notes: Notes) -> None:
         self.writer.submit(partial(write_checkpoint, notes, str(notes_path(Path(checkpoint)))))
+
+    def copy_now(self, content: object) -> Any:
+        """For one wait, however many tensors it has."""
+        download = Download()
+        plain = self.plain_copy(content, Flattener(download.copy))
+        download.close()
+        download.wait()
+        return plain
 
     def plain_copy(self, content: object, flatten: Flattener) -> Any:
         plain = flatten(content)

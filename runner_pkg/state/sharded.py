@@ -13,10 +13,11 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from torch import nn
 from torch.distributed import tensor as dtensor
 from torch.distributed.checkpoint.api import CheckpointException
 
-from runner_pkg.distributed import comm
+from runner_pkg.distributed import comm, fsdp
 from runner_pkg.errors import CheckpointError
 from runner_pkg.filesystem import files
 from runner_pkg.state.plain import KIND
@@ -26,14 +27,15 @@ from runner_pkg.state.reading import OURS, SHARDED_INDEX, UnsafeCheckpoint, chec
 class Shards:
     """A `copy` for `Flattener` that sets the sharded tensors aside."""
 
-    def __init__(self) -> None:
+    def __init__(self, copy: Callable[[torch.Tensor], torch.Tensor]) -> None:
         self.tensors: dict[str, Any] = {}
+        self._copy = copy
 
     def __call__(self, tensor: torch.Tensor) -> Any:
         if not isinstance(tensor, dtensor.DTensor):
-            return tensor.detach().cpu().clone()
+            return self._copy(tensor)
         key = f'tensor_{len(self.tensors)}'
-        self.tensors[key] = tensor.detach()
+        self.tensors[key] = self._copy(tensor)
         return {KIND: 'shard', 'key': key, 'shape': tuple(tensor.shape), 'dtype': tensor.dtype}
 
 
@@ -42,7 +44,9 @@ def write(path: Path, index: dict[str, Any], shards: Shards) -> None:
     temp = comm.broadcast(files.temp_name(path))
     problem = None
     try:
-        dcp.save(shards.tensors, checkpoint_id=temp, process_group=comm.side_group())  # type: ignore[attr-defined]
+        # The shards are on the host, and copying ahead would wait for the device.
+        disk = dcp.FileSystemWriter(temp, per_thread_copy_ahead=0)  # type: ignore[attr-defined]
+        dcp.save(shards.tensors, storage_writer=disk, process_group=comm.side_group())  # type: ignore[attr-defined]
     except CheckpointException as error:  # torch raises it on every rank
         rank, (cause, _) = min(error.failures.items())
         problem = f'Rank {rank} could not write its part of {path}: {cause}'
@@ -101,9 +105,19 @@ _METADATA_PARTS = (
 )
 
 
-def fill(folder: Path, index: Any, mesh: Any = None) -> Any:
-    """Put the tensors back: this rank's shards on `mesh`, or whole tensors without one."""
+def fill(folder: Path, index: Any, model: nn.Module | None = None) -> Any:
+    """Put the tensors back: as shards if `model` is sharded, and else whole. The model's own shards
+    are read straight into it."""
     tensors: dict[str, Any] = {}
+    mesh, slots = fsdp.mesh_of(model) if model is not None else None, index['state_dict']
+    for key, own in model.state_dict().items() if model is not None and mesh is not None else ():
+        slot = slots.get(key)
+        if (
+            fsdp.is_dtensor(own)
+            and isinstance(slot, dict)
+            and (slot.get('shape'), slot.get('dtype')) == (own.shape, own.dtype)
+        ):
+            tensors[slot['key']] = slots[key] = own
 
     def allocate(slot: dict[str, Any]) -> Any:
         shape, dtype = slot['shape'], slot['dtype']

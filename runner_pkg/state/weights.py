@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from runner_pkg.compat.modules import with_layer_versions
-from runner_pkg.distributed import comm, wrappers
+from runner_pkg.data.batches import digest_of
+from runner_pkg.distributed import bulk, comm, fsdp
 from runner_pkg.errors import CheckpointError, InputError, a_few
 from runner_pkg.logs.redact import redact_text
 from runner_pkg.state import key_names, reading
@@ -21,11 +22,14 @@ from runner_pkg.state.sources import ADAPTER_CONFIG, ADAPTER_FILES, HUB_FILES, f
 _ADAPTER_SCALES = ('r', 'lora_alpha', 'use_rslora', 'use_dora', 'rank_pattern', 'alpha_pattern')
 
 
-def read_weights(source: str, *, trust: bool) -> dict[str, Any]:
-    """A checkpoint dict, with the weights under `state_dict` whatever the file had."""
+def read_weights(source: str, *, trust: bool, lazily: bool = False) -> dict[str, Any]:
+    """A checkpoint dict, with the weights under `state_dict` whatever the file had.
+
+    `lazily` maps a file. Of a sharded checkpoint it reads the index, and adds `shards_in`.
+    """
     try:
         path = _file_in(fetch(source))
-        content = _read(path, trust)
+        content = _read(path, trust, lazily)
         if path.name in ADAPTER_FILES and path.with_name(ADAPTER_CONFIG).exists():
             adapter = json.loads(path.with_name(ADAPTER_CONFIG).read_bytes())
             return {'state_dict': content, 'adapter_config': adapter}
@@ -44,18 +48,49 @@ def read_weights(source: str, *, trust: bool) -> dict[str, Any]:
     return {'state_dict': content}
 
 
-def read_on_all_ranks(source: str, *, trust: bool) -> dict[str, Any]:
-    """Rank 0 reads it and hands it on, since the others may not see the file."""
-    result: dict[str, Any] | InputError = {}
-    if comm.rank() == 0:
-        try:
-            result = read_weights(source, trust=trust)
-        except InputError as error:
-            result = error
-    result = comm.broadcast(result)
-    if isinstance(result, InputError):
-        raise result
-    return result
+def read_on_all_ranks(source: str, model: nn.Module, *, trust: bool) -> dict[str, Any]:
+    """Rank 0 reads it and hands it on, since the others may not see the file. For a sharded model
+    each maps it instead, if all do see it."""
+    lazily = fsdp.is_sharded(model)
+    first = _try_to_read(source, trust, lazily) if comm.rank() == 0 else {}
+    if error := comm.broadcast(first if isinstance(first, InputError) else None):
+        raise error
+    if lazily:
+        mine = first if comm.rank() == 0 else _try_to_read(source, trust, lazily)
+        if comm.all_equal(isinstance(mine, dict) and _sample_of(mine['state_dict'])):
+            assert isinstance(mine, dict)
+            return _with_shards(mine, model)
+        if comm.rank() == 0:
+            first = read_weights(source, trust=trust)
+    assert isinstance(first, dict)
+    return bulk.broadcast(first)
+
+
+def _try_to_read(source: str, trust: bool, lazily: bool) -> dict[str, Any] | InputError:
+    try:
+        return read_weights(source, trust=trust, lazily=lazily)
+    except InputError as error:
+        return error
+
+
+def _sample_of(weights: Mapping[str, Any]) -> str:
+    """Enough to tell that another machine has another file under the same name."""
+    dense = [
+        each
+        for each in weights.values()
+        if isinstance(each, torch.Tensor) and each.layout == torch.strided
+    ]
+    return digest_of([list(weights), [each[(0,) * each.ndim] for each in dense if each.numel()]])
+
+
+def _with_shards(content: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+    if folder := content.pop('shards_in', None):
+        from runner_pkg.state import sharded  # torch.distributed.checkpoint is slow to import
+
+        for key in ('optimizer', 'sharded_gradients'):
+            content.pop(key, None)
+        sharded.fill(folder, content, model)
+    return content
 
 
 def _file_in(path: Path) -> Path:
@@ -68,15 +103,17 @@ def _file_in(path: Path) -> Path:
     raise InputError(f'{path} is a folder with none of: {", ".join(HUB_FILES)}.')
 
 
-def _read(path: Path, trust: bool) -> Any:
+def _read(path: Path, trust: bool, lazily: bool) -> Any:
     if path.name.lower().endswith('.index.json'):
         parts = sorted(set(json.loads(path.read_bytes())['weight_map'].values()))
-        return {k: v for part in parts for k, v in _read(path.parent / part, trust).items()}
+        return {k: v for part in parts for k, v in _read(path.parent / part, trust, lazily).items()}
     if path.is_file() and _is_safetensors(path):
         from safetensors.torch import load_file
 
         return load_file(path)
-    content = reading.read(path, trust=trust)
+    content = reading.read(path, trust=trust, mapped=lazily)
+    if path.is_dir() and lazily:
+        return {**content, 'shards_in': path}
     if path.is_dir():
         from runner_pkg.state import sharded  # torch.distributed.checkpoint is slow to import
 
@@ -102,7 +139,7 @@ def _misfits(model: nn.Module, weights: Mapping[str, Any]) -> list[str]:
 
 
 def _load(model: nn.Module, weights: Mapping[str, Any], original: Any) -> tuple[Any, Any]:
-    state = with_layer_versions(wrappers.shard_like(model, weights), original)
+    state = with_layer_versions(fsdp.put_into_shards(model, weights), original)
     missing, unexpected = model.load_state_dict(state, strict=False)
     # A tied weight is saved once and listed under each of its names.
     own = model.state_dict(keep_vars=True)

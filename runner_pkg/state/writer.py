@@ -8,11 +8,21 @@ from typing import Any
 
 import torch
 
+from runner_pkg.devices.transfer import Download, host_buffer
 from runner_pkg.errors import CheckpointError
 from runner_pkg.state.store import store_of
 from runner_pkg.timeline.recorder import Timeline
 
 _POOLED_BYTES = 1 << 16
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    dense = tensor.layout == torch.strided and not tensor.is_quantized
+    return type(tensor) is torch.Tensor and dense and tensor.numel() > 0
+
+
+def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype
 
 
 class Buffers:
@@ -22,37 +32,37 @@ class Buffers:
         self._free: defaultdict[Any, list[torch.Tensor]] = defaultdict(list)
         self._used: list[tuple[Any, torch.Tensor]] = []
         self._copies: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._download = Download()
 
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.detach()
-        if tensor.layout != torch.strided or tensor.is_quantized or not tensor.numel():
-            return tensor.cpu().clone()
-        layout = (tensor.shape, tensor.stride(), tensor.dtype)
-        identity = (tensor.device, tensor.data_ptr(), layout)  # tied weights stay one tensor
+        if not _is_plain(tensor):
+            return self._download.copy(tensor)
+        identity = (tensor.device, tensor.data_ptr(), _layout(tensor))  # tied weights stay one
         if identity not in self._copies:
-            self._copies[identity] = (tensor, self._buffer(tensor, layout).copy_(tensor))
+            into = self._buffer(tensor) if tensor.nbytes >= _POOLED_BYTES else None
+            self._copies[identity] = (tensor, self._download.copy(tensor, into))
         return self._copies[identity][1]
 
-    def _buffer(self, like: torch.Tensor, layout: Any) -> torch.Tensor:
-        if like.nbytes < _POOLED_BYTES:
-            return torch.empty_like(like, device='cpu')
-        free = self._free[layout]
-        buffer = free.pop() if free else torch.empty_like(like, device='cpu')
-        self._used.append((layout, buffer))
+    def _buffer(self, like: torch.Tensor) -> torch.Tensor:
+        free = self._free[_layout(like)]
+        buffer = free.pop() if free else host_buffer(like)
+        self._used.append((_layout(like), buffer))
         return buffer
 
     def reserve(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Make, and touch, a buffer for each of `tensors`."""
-        for like in {tensor.data_ptr(): tensor for tensor in tensors}.values():
-            if like.layout == torch.strided and like.nbytes >= _POOLED_BYTES:
-                buffer = self._buffer(like, (like.shape, like.stride(), like.dtype))
-                # Through numpy, because torch would start a second pool of threads.
-                as_bytes = torch.empty(0, dtype=torch.uint8).set_(buffer.untyped_storage())
-                as_bytes.numpy().fill(0)
+        self.recycle()
+        for like in {each.data_ptr(): each for each in tensors if _is_plain(each)}.values():
+            if like.nbytes >= _POOLED_BYTES:
+                self._buffer(like)
         self.recycle()
 
-    def forget_sources(self) -> None:
+    def close(self) -> Download:
+        """Once all is copied. The device may not have got there yet: wait on the result."""
+        download, self._download = self._download, Download()
+        download.close()
         self._copies.clear()
+        return download
 
     def recycle(self) -> None:
         for layout, buffer in self._used:

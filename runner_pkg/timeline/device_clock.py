@@ -41,9 +41,15 @@ class DeviceClock:
         if len(self._pending) > _BACKLOG:
             self.read()
 
+    def totals_so_far(self) -> Totals:
+        self.read()
+        return dict(self.totals)
+
     def read(self, *, wait: bool = False) -> None:
         pending = self._pending
         if wait and pending:
+            if pending[-1][2]:  # a mark is delivered only once another event follows it
+                self._stamp(pending[-1][1], None)
             pending[-1][0].synchronize()
         while len(pending) > 1 and pending[1][0].query():
             event, name, deliver = pending.popleft()

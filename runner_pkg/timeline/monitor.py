@@ -72,6 +72,11 @@ class Monitor:
         if make_event:
             self._device_clock = DeviceClock(make_event, self.timeline)
             self.timeline.add_listener(self._device_clock)
+            self.timeline.cost_totals = self._device_clock.totals_so_far
+        elif not self._device.is_host:
+            self.timeline.cost_totals = dict
+        if not self._device.is_host and self._device.allocated_mb() is None:
+            self.unseen.append(f'memory on the {self._device.kind} device')
         self._began = self.timeline.clock()
         self._mark('begin')
         self._save(self.snapshot('running'))
@@ -100,7 +105,7 @@ class Monitor:
             self._first_usage = _usage_since(Usage())
         if self._first_usage and now >= self._sample_at and not timeline.profilers:
             steady = minus(self._unprofiled(), self._marks['warm'])
-            self._sample(now, steady)
+            self._sample(now)
             if self._probes and self._loader and steps > 2:
                 budget_s = PROBE_BUDGET * (now - self._began)
                 self._plan_data_probe(self._loader, budget_s, steady)
@@ -115,22 +120,32 @@ class Monitor:
             # A slow disk is written to less often.
             self._save_at = now + max(SAVE_S, 500 * (self.timeline.clock() - now))
 
-    def _sample(self, now: float, steady: Totals) -> None:
-        step_s = sum(seconds for name, seconds in steady.items() if name not in _NOT_A_STEP)
-        self._series.append(
-            Sample(
-                iter=self._first_iter + self.timeline.steps - self._steps_before,
-                steps=self.steps - 1,
-                step_s=round(step_s, 6),
-                data_s=round(steady.get('data_wait', 0.0), 6),
-                memory_mb=round(self._process.memory_info().rss / 2**20, 1),
-                device_memory_mb=round(self._device.allocated_mb(), 1),
-            )
+    def _sample(self, now: float) -> None:
+        """Its times are filled in when the device, if there is one, has come this far."""
+        sample = Sample(
+            iter=self._first_iter + self.timeline.steps - self._steps_before,
+            steps=self.steps - 1,
+            step_s=0.0,
+            data_s=0.0,
+            memory_mb=round(self._process.memory_info().rss / 2**20, 1),
+            device_memory_mb=round(self._device.allocated_mb() or 0, 1),
         )
+        if self._device_clock:
+            self._device_clock.mark(
+                self.timeline.current, partial(self._add, sample, 'device warm')
+            )
+        else:
+            self._add(sample, 'warm', self._unprofiled())
+        self._sample_at = now + self._sample_s
+
+    def _add(self, sample: Sample, start: str, totals: Totals) -> None:
+        steady = minus(totals, self._marks[start])
+        step_s = sum(seconds for name, seconds in steady.items() if name not in _NOT_A_STEP)
+        data_s = steady.get('data_wait', 0.0)
+        self._series.append(sample._replace(step_s=round(step_s, 6), data_s=round(data_s, 6)))
         if len(self._series) >= MAX_SAMPLES:  # they are running sums, so dropping one loses no time
             del self._series[1:-1:2]
-            self._sample_s = 2 * (now - self._began) / MAX_SAMPLES
-        self._sample_at = now + self._sample_s
+            self._sample_s = 2 * (self.timeline.since - self._began) / MAX_SAMPLES
 
     def _plan_data_probe(self, loader: LoaderProbe, budget_s: float, steady: Totals) -> None:
         waiting_s = steady.get('data_wait', 0) + steady.get('loader_start', 0)
@@ -151,7 +166,7 @@ class Monitor:
         timeline, marks, loader = self.timeline, self._marks, self._loader
         now, prefix = self._unprofiled(), ''
         if self._device_clock:
-            self._device_clock.read(wait=state == 'finished')
+            self._device_clock.read(wait=state in ('finished', 'stopped'))
             if 'device warm' in marks:
                 now, prefix = dict(self._device_clock.totals), 'device '
                 now.pop('profiling', None)
@@ -209,10 +224,11 @@ class Monitor:
             return []
         self.layers.stop()
         if self._series and self.steps - 1 > self._series[-1].steps:
-            self._sample(self.timeline.since, minus(self._unprofiled(), self._marks['warm']))
+            self._sample(self.timeline.since)
         mine = self.snapshot(state)
         if self._device_clock:
             self.timeline.remove_listener(self._device_clock)
+        self.timeline.cost_totals = self.timeline.totals
         self._marks.clear()
         self._save(mine)
         ranks = comm.gather(mine) if together else [mine]

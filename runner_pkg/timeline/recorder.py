@@ -11,7 +11,7 @@ from typing import Any
 from runner_pkg.timeline.record import Totals
 
 HOOK = 'hook:'
-_OF_A_STEP = ('loader_start', 'data_wait', 'forward', 'backward', 'optimizer')
+_OF_A_STEP = ('loader_start', 'data_wait', 'to_device', 'forward', 'backward', 'optimizer')
 
 
 @dataclass(slots=True, eq=False)
@@ -38,6 +38,7 @@ class Timeline:
         self.startup = self.phase('startup')
         self.loader_start = self.phase('loader_start')
         self.data_wait = self.phase('data_wait')
+        self.to_device = self.phase('to_device')
         self.forward = self.phase('forward')
         self.backward = self.phase('backward')
         self.optimizer = self.phase('optimizer')
@@ -53,6 +54,8 @@ class Timeline:
         self.began = clock()
         self.since = self.began  # the last switch, which also serves as a cheap "now"
         self.listeners: tuple[Listener, ...] = ()
+        # The phases' true cost: by the device's clock, if the monitor has found a device.
+        self.cost_totals: Callable[[], Totals] = self.totals
         self.steps = self.validations = self.saves = 0
         self.writer_cpu_s = 0.0  # of the thread that writes checkpoints
         self.garbage_by_phase: Totals = {}

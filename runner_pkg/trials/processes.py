@@ -1,4 +1,4 @@
-"""Running a trial in a process of its own, which starts with torch already loaded."""
+"""Running a trial in a process of its own, which on a CPU starts with torch already loaded."""
 
 import multiprocessing
 import os
@@ -12,6 +12,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+from runner_pkg.devices.device import survives_fork
 from runner_pkg.errors import InputError
 
 # Optimizers import dynamo on first use, which takes a second.
@@ -46,8 +47,8 @@ def _child(sender: Any, output: Path, function: Callable[..., Any], arguments: A
 
 class Trial:
     def __init__(self, output: Path, function: Callable[..., Any], *arguments: Any) -> None:
-        context = multiprocessing.get_context('forkserver')
-        context.set_forkserver_preload(PRELOAD)
+        multiprocessing.set_forkserver_preload(PRELOAD)
+        context: Any = multiprocessing.get_context('forkserver' if survives_fork() else 'spawn')
         self._receiver, sender = context.Pipe(duplex=False)
         self._process = context.Process(target=_child, args=(sender, output, function, arguments))
         self._process.start()
@@ -55,7 +56,7 @@ class Trial:
         self.pid = self._process.pid or 0
 
     def alive(self) -> bool:
-        return self._process.is_alive()
+        return bool(self._process.is_alive())
 
     def kill(self, number: int = signal.SIGKILL) -> None:
         with suppress(ProcessLookupError):

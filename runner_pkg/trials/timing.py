@@ -15,7 +15,7 @@ from runner_pkg.data.batches import length_of
 from runner_pkg.devices.device import Device
 from runner_pkg.distributed.wrappers import unwrap
 from runner_pkg.errors import InputError
-from runner_pkg.models.preparation import initialise
+from runner_pkg.models.preparation import apply_memory_options, initialise
 from runner_pkg.runner import Runner
 from runner_pkg.timeline.recorder import Phase
 from runner_pkg.trials.sandbox import PROFILERS, sandboxed, trial_runner
@@ -82,6 +82,7 @@ def measure(cfg: RunConfig, warmup: int, count: int) -> dict[str, Any]:
                 f'{cfg.filename}: timing needs train_dataloader, train_cfg and optim_wrapper.'
             )
         initialise(unwrap(runner.model))
+        apply_memory_options(unwrap(runner.model), runner.settings)
         runner.message_hub.update_info_dict(
             {'iter': 0, 'epoch': 0, 'max_iters': runner.max_iters, 'max_epochs': runner.max_epochs}
         )

@@ -147,7 +147,7 @@ def _trial(
         stopwatch.timed,
         stopwatch.elapsed_s / stopwatch.timed,
         Run.at(folder),
-        could_pin=Device(runner.device).is_gpu and not pinned,
+        could_pin=Device(runner.device).copies_in_background and not pinned,
         numerics=untried,
     )
 

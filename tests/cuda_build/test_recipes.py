@@ -7,11 +7,13 @@ import pytest
 import torch
 from torch.nn import functional
 from torch.optim import Adam, AdamW
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from runner_pkg import Runner, load_config
 from runner_pkg.examples.mnist import SmallCnn
 from runner_pkg.hooks import Hook
 from tests import kit
+from tests.device.nondeterministic import NONDETERMINISTIC
 
 pytestmark = [pytest.mark.slow, pytest.mark.cuda_build]
 STEPS = 6
@@ -142,3 +144,27 @@ def test_detector(recipe):
         update(optimizer, sum(model(images, targets).values()))
     recipe.check()
     assert runner.val().keys() == {'boxes/recall'}
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.names.add(op.overloadpacket.__name__)
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    'name', ['timm_mixup', 'distilbert_classify', 'lora_gpt2', 'finetune_gpt2', 'detector']
+)
+def test_a_step_has_no_operator_that_a_gpu_refuses_when_deterministic(tmp_path, name):
+    """tests/device runs the other configs on the simulated device."""
+    runner = Runner.from_cfg(load_config(kit.ROOT / f'configs/{name}.py', [f'work_dir={tmp_path}']))
+    runner.build_for_training()
+    batch = next(iter(runner.train_dataloader))
+    runner.model.train()
+    with runner.step.training(), Operators() as seen:
+        runner.step.run(batch)
+    assert any('backward' in each for each in seen.names) and not seen.names & NONDETERMINISTIC

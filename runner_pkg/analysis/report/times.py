@@ -27,6 +27,7 @@ _COLOURS = {
     'forward+backward': 'c0',
     'data_wait': 'c1',
     'loader_start': 'c1',
+    'to_device': 'c1',
     'backward': 'c2',
     'optimizer': 'c3',
     'validation': 'c4',

@@ -14,6 +14,10 @@ TOP_COUNT = 10
 
 _LOADER = 'enumerate(DataLoader)#'
 _HOOK = 'hook: '
+_NO_KERNELS = (
+    'There is a device, but none of its kernels. Whoever first waits for it seems to take its '
+    "time, so this trace gets no findings. Record the device's activity too."
+)
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ class Breakdown:
     stalls: Stalls
     top_kernels: list[Total]
     top_operators: list[Total]
+    hides_device: bool = False
 
 
 def break_down(trace: Trace) -> Breakdown:
@@ -74,7 +79,8 @@ def break_down(trace: Trace) -> Breakdown:
         file=str(trace.path),
         rank=trace.rank,
         world_size=trace.world_size,
-        notes=trace.notes,
+        notes=(*trace.notes, _NO_KERNELS) if trace.hides_device else trace.notes,
+        hides_device=trace.hides_device,
         steps=_steps(trace, is_step, exchange),
         device=_device_time(trace),
         stalls=stalls,

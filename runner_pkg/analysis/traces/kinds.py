@@ -42,7 +42,19 @@ _BY_CATEGORY = {
 _NPU_COLLECTIVE_PROCESSES = ('HCCL', 'Communication')
 # Counters and summaries that repeat the time of the tasks.
 _NPU_SUMMARY_PROCESSES = ('Overlap Analysis', 'Step Trace', 'Python GC')
-_COLLECTIVE = re.compile(r'(void )?(nccl|rccl|msccl|hcom_|hccl)', re.IGNORECASE)
+_COLLECTIVE = re.compile(
+    r'(?<![a-z])(?i:[nrhmx]ccl|msccl|cncl|oneccl|hcom_|(nv|roc)shmem|deep_?ep::|multimem_'
+    r'|all_?(reduce|gather|to_?all|2all)|reduce_?scatter|cross_device_reduce'
+    r'|(barrier|put_signal|wait_signal)_kernel)|All(?i:reduce|gather|toall)|Reduce[Ss]catter'
+)
+# What a compiler makes is named after the operators around it, collectives among them.
+_GENERATED = re.compile(r'triton_(poi|red|per|tem|for)_')
+_TEMPLATE_OR_ARGUMENTS = re.compile(r'[<(].*')
+# Categories that hold no work of a device. Any other that is not in the table above may.
+_HARMLESS = re.compile(
+    r'gpu_user_annotation|cuda_sync|trace|.*(cpu|host|python|profiler|annotation|runtime|driver).*'
+    r'|(en|de)queue|async.*|ac2g|fwdbwd|external_correlation|gc|net|op'
+)
 _COPY = re.compile(r'(?i:memcpy|memset)|dma|SDMA|Copy(Host|Device)To|FillBuffer|__amd_rocclr_')
 _NPU_CONTROL = re.compile(r'(EVENT|NOTIFY)[_ ](WAIT|RECORD|RESET)|PROFIL|PLACE_HOLDER', re.I)
 
@@ -53,7 +65,7 @@ def classify(name: str, category: str, process: str) -> Kind:
         return Kind.IGNORED
     if process in _NPU_COLLECTIVE_PROCESSES:
         # The other events there are the parts of each collective.
-        return Kind.COMMUNICATION if _COLLECTIVE.match(name) else Kind.IGNORED
+        return Kind.COMMUNICATION if _is_collective(name) else Kind.IGNORED
     if process == 'Ascend Hardware' or category == NPU_TASK:
         return Kind.IGNORED if _NPU_CONTROL.match(name) else _kernel_kind(name)
     if process == 'CANN':
@@ -64,7 +76,21 @@ def classify(name: str, category: str, process: str) -> Kind:
     return kind
 
 
+def is_unknown(category: str, process: str) -> bool:
+    """Whether `classify` leaves out events that may be the work of a device."""
+    if process in (*_NPU_SUMMARY_PROCESSES, *_NPU_COLLECTIVE_PROCESSES, 'Ascend Hardware', 'CANN'):
+        return False
+    category = category.lower()
+    return category not in (*_BY_CATEGORY, NPU_TASK) and not _HARMLESS.fullmatch(category)
+
+
+def _is_collective(name: str) -> bool:
+    """By the function's own name: its template arguments may name a reduction inside one block."""
+    own = _TEMPLATE_OR_ARGUMENTS.sub('', name.replace('(anonymous namespace)', ''))
+    return bool(_COLLECTIVE.search(own)) and not _GENERATED.match(own)
+
+
 def _kernel_kind(name: str) -> Kind:
-    if _COLLECTIVE.match(name):
+    if _is_collective(name):
         return Kind.COMMUNICATION
     return Kind.TRANSFER if _COPY.match(name) else Kind.COMPUTE

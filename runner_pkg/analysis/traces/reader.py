@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from runner_pkg.analysis.traces.kinds import NPU_TASK, classify
+from runner_pkg.analysis.traces.kinds import NPU_TASK, classify, is_unknown
 from runner_pkg.analysis.traces.scanner import Scanner
 from runner_pkg.analysis.traces.source import NotATraceError
 from runner_pkg.analysis.traces.trace import Ints, Memory, Trace
+from runner_pkg.errors import a_few
 
 Event = dict[str, Any]
 
@@ -128,11 +129,18 @@ class _Columns:
         source, thread, start_ns, end_ns, link, shape = map(
             np.concatenate, zip(*self.blocks, strict=True)
         )
-        names, kinds = _Numbering(), []
+        names, kinds, unknown = _Numbering(), [], set()
         sources: list[Any] = list(self._sources)
         for name, category, pid in sources:
             process = self._processes.get(str(pid), str(pid))
             kinds.append(classify(str(name), str(category or ''), process))
+            if is_unknown(str(category or ''), process):
+                unknown.add(f'{category!s:.40}'.encode('unicode_escape').decode())
+        if unknown:
+            scanner.notes.append(
+                'Left out: events that may be the work of a device that is not known here, of the '
+                f'category {a_few(sorted(unknown))}.'
+            )
         name = names.numbers(str(source[0]) for source in sources)[source]
         # One thread can be written as 7 in one event and as "7" in another.
         threads: list[Any] = list(self._threads)
@@ -145,6 +153,7 @@ class _Columns:
             rank=_count(info.get('rank')),
             world_size=_count(info.get('world_size')),
             notes=tuple(scanner.notes),
+            had_device=bool(unknown) or scanner.lists_a_device(),
             names=list(map(str, names)),
             shapes=list(map(str, self._shapes)),
             name=name,

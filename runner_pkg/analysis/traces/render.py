@@ -23,7 +23,10 @@ def render(analysis: Analysis) -> str:
 
 def _trace_lines(trace: Breakdown) -> list[str]:
     lines = [*(f'Warning: {note}' for note in trace.notes), _steps_line(trace.steps)]
-    lines += _device_lines(trace.device) if trace.device else ['Device: no events (a CPU trace)']
+    if trace.device:
+        lines += _device_lines(trace.device)
+    elif not trace.hides_device:
+        lines.append('Device: no events (a CPU trace)')
     lines += _top_lines('Top kernels:', trace.top_kernels)
     lines += _top_lines('Top operators, by CPU time of their own:', trace.top_operators)
     title = trace.file if trace.rank is None else f'{trace.file} (rank {trace.rank})'

@@ -22,7 +22,7 @@ _MIN_WORKERS, _MAX_WORKERS = 2, 8
 
 def find(traces: Sequence[Breakdown]) -> list[Finding]:
     """The worst case of each cause and place, largest gain first."""
-    timed = [trace for trace in traces if trace.stalls.window_us > 0]
+    timed = [trace for trace in traces if trace.stalls.window_us > 0 and not trace.hides_device]
     findings: list[Finding] = []
     by_rank: dict[int | str, list[Breakdown]] = defaultdict(list)
     for trace in timed:

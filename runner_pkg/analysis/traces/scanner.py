@@ -29,6 +29,7 @@ _NAME_START = re.compile(r'"name"\s*:\s*"')
 _NAME_END = re.compile(r'"\s*,\s*' + _KEY)
 _SEPARATORS = re.compile(r'[\s,]*')
 _DISTRIBUTED = re.compile(r'"distributedInfo"\s*:\s*(?=\{)')
+_A_DEVICE = re.compile(rb'"deviceProperties"\s*:\s*\[\s*\{')
 _LENIENT = json.JSONDecoder(strict=False)
 
 
@@ -72,6 +73,9 @@ class Scanner:
                 self._outside += block
         if not self._closed:
             self.notes.append('The file is cut short: the events after the cut were dropped.')
+
+    def lists_a_device(self) -> bool:
+        return bool(_A_DEVICE.search(self._outside))
 
     def distributed_info(self) -> dict[str, Any]:
         """Read apart from its neighbours, since torch leaves paths and metadata unescaped."""

@@ -33,7 +33,9 @@ _MEASURES: dict[str, _Measure] = {'count': attrgetter('calls'), **_measures('cpu
 for _word in ('device', 'cuda', 'xpu', 'privateuse1'):
     _MEASURES.update(_measures(_word, 'device'))
 
-SORT_KEYS: frozenset[str] = frozenset(_MEASURES)
+# The device's own time where the trace has kernels, and else the host's.
+BUSIEST = 'self_time_total'
+SORT_KEYS: frozenset[str] = frozenset([*_MEASURES, BUSIEST])
 
 
 def operator_rows(trace: Trace) -> list[Operator]:
@@ -67,6 +69,8 @@ def summarize(
         columns.append(('Input Shapes', lambda row: shorten(row.input_shapes, _MAX_SHAPES_WIDTH)))
 
     shown = [row for row in rows if row.is_top_level or not top_level_events_only]
+    if sort_by == BUSIEST:
+        sort_by = 'self_device_time_total' if device_us else 'self_cpu_time_total'
     if sort_by is not None:
         shown.sort(key=_MEASURES[sort_by], reverse=True)
     if row_limit >= 0:

@@ -47,6 +47,14 @@ class Trace:
     link: Ints
     shape: Ints
     memory: Memory
+    had_device: bool = False  # by the file's header, or by events of an unknown kind
+
+    @property
+    def hides_device(self) -> bool:
+        """Whether a device seems to have worked and no kernel of it is here."""
+        launches = self.named(lambda name: 'Launch' in name) & self.of_kind(Kind.RUNTIME)
+        seen = self.had_device or launches.any() or self.ranges('to_device').any()
+        return bool(seen and not self.of_kind(Kind.COMPUTE).any())
 
     def of_kind(self, *kinds: Kind) -> Mask:
         wanted = np.zeros(len(Kind), dtype=bool)

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from runner_pkg.compat.optim import accumulation
-from runner_pkg.distributed import wrappers
+from runner_pkg.compat.optim import accumulation, pending_steps
+from runner_pkg.distributed import fsdp, wrappers
 from runner_pkg.errors import CheckpointError
 from runner_pkg.models.accumulation import Window
 from runner_pkg.models.learner import Learner
 from runner_pkg.models.loss import LOSS_GROUP, load_loss_state, loss_parameters, loss_state
 from runner_pkg.state import weights
-from runner_pkg.state.layout import Checkpoint, RankState, SharedState, State, Tensors
+from runner_pkg.state.layout import Checkpoint, RankState, SharedState, Tensors
 from runner_pkg.state.parts.base import Part, Saved
 from runner_pkg.state.saving import SaveRequest
 
@@ -83,7 +83,7 @@ class Optimizers(Part):
                 f"The optimizer in {saved.path} does not fit this config's: {error}. "
                 'To take the weights alone, use load_from.'
             ) from None
-        wrappers.shard_optimizer_state(wrapper)
+        fsdp.shard_optimizer_state(wrapper)
         return []
 
     def _stop_training_the_loss(self) -> None:
@@ -110,12 +110,24 @@ class Gradients(Part):
 
     learner: Learner
 
+    def _are_pending(self) -> bool:
+        """Under FSDP, looking for them takes an exchange for each unit."""
+        counts = (
+            pending_steps if fsdp.is_sharded(self.learner.model) else lambda w: accumulation(w) - 1
+        )
+        return any(map(counts, self.learner.wrappers))
+
+    def file_entries(self, request: SaveRequest) -> Checkpoint:
+        if not (request.optimizer and self.learner.shards_gradients and self._are_pending()):
+            return {}
+        return {'sharded_gradients': _gradients(self.learner.module.named_parameters())}
+
     def rank_entries(self) -> RankState:
         windows = {name: (each.unit, each.total) for name, each in self.learner.windows.items()}
-        if all(accumulation(wrapper) == 1 for wrapper in self.learner.wrappers):
+        if not self._are_pending():
             return {'windows': windows}
-        with wrappers.local_parameters(self.learner.module) as parameters:
-            of_model = _gradients(parameters)
+        own = () if self.learner.shards_gradients else fsdp.local_parameters(self.learner.module)
+        of_model = _gradients(own)
         of_loss = _gradients(loss_parameters(self.learner).items())
         return {'gradients': of_model, 'loss_gradients': of_loss, 'windows': windows}
 
@@ -127,8 +139,11 @@ class Gradients(Part):
             totals = [float(each['windows'][name][1] or 0) for each in sources]
             self.learner.windows[name] = Window(unit, sum(totals) / len(totals))
         if saved.mine.get('gradients'):
-            with wrappers.local_parameters(self.learner.module) as parameters:
-                _set_gradients(parameters, [each['gradients'] for each in sources])
+            parameters = fsdp.local_parameters(self.learner.module)
+            _set_gradients(parameters, [each['gradients'] for each in sources])
+        for name, parameter in self.learner.module.named_parameters():
+            if (shared := saved.content.get('sharded_gradients', {}).get(name)) is not None:
+                parameter.grad = fsdp.sharded_as(parameter, shared).to(parameter.device)
         of_loss = [each.get('loss_gradients', {}) for each in sources]
         _set_gradients(loss_parameters(self.learner).items(), of_loss)
         return []
@@ -148,34 +163,3 @@ def _set_gradients(parameters: Iterable[tuple[str, nn.Parameter]], sources: list
             parameter.grad = mean.to(parameter.device)
         else:  # in the parameter's memory format
             parameter.grad = torch.empty_like(parameter).copy_(mean)
-
-
-@dataclass(frozen=True)
-class RankBuffers(Part):
-    """Such as BatchNorm's statistics, which differ between ranks and may move in a validation."""
-
-    learner: Learner
-
-    def _of_loss(self) -> Tensors:
-        loss = self.learner.loss
-        return _buffers(loss, loss_state(self.learner)) if isinstance(loss, nn.Module) else {}
-
-    def rank_entries(self) -> RankState:
-        model = self.learner.module
-        return {'buffers': _buffers(model, model.state_dict()), 'loss_buffers': self._of_loss()}
-
-    @torch.no_grad()
-    def restore(self, saved: Saved) -> list[str]:
-        pairs = (
-            (dict(self.learner.module.named_buffers()), saved.mine.get('buffers', {})),
-            (self._of_loss(), saved.mine.get('loss_buffers', {})),
-        )
-        for own, stored in pairs:
-            for name, buffer in own.items():
-                if name in stored and stored[name].shape == buffer.shape:
-                    buffer.copy_(stored[name])
-        return []
-
-
-def _buffers(module: nn.Module, state: Mapping[str, State]) -> Tensors:
-    return {name: buffer for name, buffer in module.named_buffers() if name in state}

@@ -81,7 +81,7 @@ def test_the_same_rows_are_shown_as_in_torch(recorded, options):
 def test_torch_accepts_every_sort_key(recorded):
     path, profiler = recorded
     averages = profiler.key_averages()
-    for key in SORT_KEYS:
+    for key in SORT_KEYS - {'self_time_total'}:  # which is our own
         theirs = names_in(averages.table(sort_by=key, row_limit=1, max_name_column_width=200))
         ours = names_in(summarize(path, sort_by=key, row_limit=1, max_name_column_width=200))
         assert ours == theirs, key

@@ -1,5 +1,6 @@
 """What the ranks train, and hooks that watch and disturb them."""
 
+import json
 import os
 import signal
 import threading
@@ -17,6 +18,7 @@ from torch import nn
 from runner_pkg.distributed import comm
 from runner_pkg.distributed.wrappers import unwrap
 from runner_pkg.registry import DATASETS, HOOKS, METRICS, MODELS
+from runner_pkg.state.frozen import fingerprint
 
 
 @DATASETS.register_module()
@@ -109,6 +111,58 @@ class EngineNet(BaseModel):
 
 
 @MODELS.register_module()
+class Large(nn.Module):
+    """`blocks` times 4 MB of weights, and `table_mb` of a buffer that never changes."""
+
+    def __init__(self, blocks=0, table_mb=0, by_numpy=False):
+        super().__init__()
+        self.stem, self.head = nn.Linear(6, 1024), nn.Linear(1024, 3)
+        self.blocks = nn.ModuleList(nn.Linear(1024, 1024) for _ in range(blocks))
+        for block in self.blocks:
+            nn.init.normal_(block.weight, std=0.03)
+        if by_numpy:
+            self.blocks[0].weight.data.numpy()[0] = 1
+        self.register_buffer('table', torch.arange(table_mb << 18, dtype=torch.float32))
+        self.register_buffer('own', torch.zeros(1 << 15))
+
+    def forward(self, points):
+        self.own += points.sum()
+        hidden = self.stem(points)
+        for block in self.blocks:
+            hidden = block(hidden).tanh()
+        return self.head(hidden)
+
+
+def _memory_mb(name):
+    line = next(each for each in Path('/proc/self/status').read_text().split('\n') if name in each)
+    return int(line.split()[1]) / 1024
+
+
+@HOOKS.register_module()
+class Peak(Hook):
+    """How far memory has grown by the first step, since the hooks were built or `since_import`."""
+
+    priority = 'HIGHEST'
+
+    def __init__(self, folder, since_import=False):
+        self.folder = Path(folder)
+        self.start_mb = AT_IMPORT_MB if since_import else _start_measuring()
+
+    def before_train(self, runner):
+        grown_mb = _memory_mb('VmHWM') - self.start_mb
+        prints = [fingerprint(each) for each in unwrap(runner.model).parameters()]
+        (self.folder / f'peak{runner.rank}').write_text(json.dumps([grown_mb, prints]))
+
+
+def _start_measuring():
+    Path('/proc/self/clear_refs').write_text('5')
+    return _memory_mb('VmRSS')
+
+
+AT_IMPORT_MB = _start_measuring()
+
+
+@MODELS.register_module()
 class Tempered(nn.Module):
     """With `counting`, its buffer differs between ranks and weighs on the result."""
 
@@ -192,6 +246,7 @@ class Witness(Hook):
     after_test_epoch = after_val_epoch
 
     def after_train(self, runner):
+        self.seen['own'] = getattr(unwrap(runner.model), 'own', None)
         self.seen['weights'] = _whole(runner.model)
         self.seen['loss_state'] = {} if runner.loss is None else _whole(runner.loss)
 
@@ -255,3 +310,23 @@ class SlowLink(Hook):
             return arrived
 
         runner.model.register_comm_hook(None, reduce)
+
+
+@HOOKS.register_module()
+class HeldWriter(Hook):
+    """Shards cannot be written before step 3 is done, which a save that blocks would prevent."""
+
+    def before_train(self, runner):
+        from runner_pkg.state import sharded
+
+        self.stepped, write = threading.Event(), sharded.write
+
+        def held(*arguments):
+            assert self.stepped.wait(30)
+            write(*arguments)
+
+        sharded.write = held
+
+    def after_train_iter(self, runner, batch_idx, data_batch=None, outputs=None):
+        if runner.iter == 2:
+            self.stepped.set()

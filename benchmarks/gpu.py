@@ -1,0 +1,187 @@
+"""On a GPU: the cost of a step, the stall for a save, and the diagnosis beside the profiler.
+
+`--device sim` runs the same code on the tests' simulated device, whose figures mean nothing.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+from runner_pkg import Runner
+from runner_pkg.analysis.traces.analyze import analyze
+from runner_pkg.hooks import Hook
+
+
+class Bench:
+    def __init__(self, device, folder, scale):
+        self.device, self.folder, self.scale = device, folder, scale
+        self.wait = getattr(torch, device).synchronize
+
+    def train(self, model, loader, *hooks, **settings):
+        work_dir = Path(tempfile.mkdtemp(dir=self.folder))
+        Runner(
+            model,
+            work_dir,
+            device=self.device,
+            loss=nn.CrossEntropyLoss(),
+            train_dataloader=loader,
+            optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.01)),
+            train_cfg=dict(max_iters=len(loader)),
+            custom_hooks=list(hooks),
+            log_level='WARNING',
+            **{'default_hooks': dict(logger=dict(interval=50), checkpoint=None), **settings},
+        ).train()
+        return work_dir
+
+    def step_cost(self):
+        steps = 20 + int(1000 * self.scale)
+        data = TensorDataset(torch.randn(8 * steps, 16), torch.randint(4, (8 * steps,)))
+        loader, bare, ours = DataLoader(data, 8, pin_memory=True), [], []
+        for _ in range(5):
+            model, clock = nn.Linear(16, 4).to(self.device), StepClock()
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+            for batch in loader:
+                clock.before_train_iter(None)
+                inputs, target = (each.to(self.device, non_blocking=True) for each in batch)
+                nn.functional.cross_entropy(model(inputs), target).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            bare.append(statistics.fmean(clock.steps_s()[10:]) * 1e6)
+            self.train(model, loader, clock := StepClock())
+            ours.append(statistics.fmean(clock.steps_s()[10:]) * 1e6)
+        added = statistics.median(a - b for a, b in zip(ours, bare, strict=True))
+        print(f'A bare step takes {statistics.median(bare):.0f} µs, and we add {added:.0f} µs.')
+
+    def save_stall(self):
+        """Each step waits for the device, so that the copy's own time is in the figure."""
+        model, size_mb = nn.Linear(16, 4), int(4096 * self.scale)
+        for number in range(16):
+            model.register_buffer(f'ballast{number}', torch.ones(size_mb << 14, device=self.device))
+        clock = StepClock(self.wait)
+        saving = dict(interval=10, by_epoch=False, max_keep_ckpts=1, save_last=False)
+        data = TensorDataset(torch.randn(31, 16), torch.randint(4, (31,)))
+        pause = LongStepBeforeASave(clock, 25 * self.scale)
+        self.train(model, DataLoader(data), clock, pause, default_hooks=dict(checkpoint=saving))
+        stalls_s = clock.steps_s()[9::10]
+        began = time.perf_counter()
+        torch.save(model.state_dict(), self.folder / 'plain.pth')
+        plain_s = time.perf_counter() - began
+        shown = ', '.join(f'{each:.2f}' for each in stalls_s)
+        print(f'Stalls for a save of {size_mb} MB: {shown} s; torch.save takes {plain_s:.2f} s.')
+
+    def diagnoses(self):
+        print('Planted          First finding   Waiting for data   In that hook      Device idle')
+        print('                                 ours    profiler   ours    profiler  profiler')
+        planted = {
+            'nothing': (0, []),
+            'a slow loader': (0.03, []),
+            'a slow hook': (0, [Dawdles()]),
+        }
+        width = max(16, int(4096 * self.scale))
+        for name, (sleep_s, hooks) in planted.items():
+            model = nn.Sequential(*(nn.Linear(width, width) for _ in range(8)))
+            loader = DataLoader(Batches(width, sleep_s), batch_size=None, pin_memory=True)
+            trace = self.folder / f'{name}.json'
+            profiler = dict(
+                type='ProfilerHook',
+                by_epoch=False,
+                start=40,
+                profile_times=10,
+                activity_with_cuda=True,
+                json_trace_path=str(trace),
+            )
+            found = json.loads(
+                (self.train(model, loader, *hooks, profiler) / 'diagnosis.json').read_text()
+            )
+            (seen,) = analyze(trace).traces
+            steady_s, stalls = found['train_s'] - found['first_step_s'], seen.stalls
+            shares = [
+                (found['phases']['data_wait'] or 0) / steady_s,
+                stalls.data_us / stalls.window_us,
+                found['phases'].get('hook:Dawdles', 0) / steady_s,
+                stalls.hook_us.get('Dawdles', 0) / stalls.window_us,
+            ]
+            idle = (
+                f'{seen.device.idle_us / seen.device.span_us:.0%}' if seen.device else 'no kernels'
+            )
+            cause = found['findings'][0]['cause'] if found['findings'] else 'none'
+            row = '{:<17}{:<16}{:<8.0%}{:<11.0%}{:<8.0%}{:<10.0%}{}'
+            print(row.format(name, cause, *shares, idle))
+
+
+class StepClock(Hook):
+    host_only = True
+
+    def __init__(self, wait=None):
+        self.times, self.paused_s, self._wait = [], 0.0, wait
+
+    def before_train_iter(self, runner, **_):
+        if self._wait:
+            self._wait()
+        self.times.append(time.perf_counter() - self.paused_s)
+
+    def steps_s(self):
+        return [later - earlier for earlier, later in zip(self.times, self.times[1:], strict=False)]
+
+
+class LongStepBeforeASave(Hook):
+    """Stands for the minutes between real saves, in which the last file gets written."""
+
+    def __init__(self, clock, seconds):
+        self._clock, self._seconds = clock, seconds
+
+    def after_train_iter(self, runner, **_):
+        if runner.iter % 10 == 5:
+            time.sleep(self._seconds)
+            self._clock.paused_s += self._seconds
+
+
+class Dawdles(Hook):
+    def after_train_iter(self, runner, outputs, **_):
+        outputs['loss'].item()
+        time.sleep(0.02)
+
+
+class Batches(Dataset):
+    def __init__(self, width, sleep_s):
+        self.batch, self.sleep_s = (
+            (torch.randn(width // 4, width), torch.zeros(width // 4).long()),
+            sleep_s,
+        )
+
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, index):
+        time.sleep(self.sleep_s)
+        return self.batch
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument('--device', choices=('cuda', 'sim'), default='cuda')
+    parser.add_argument('--scale', type=float, default=1.0, help='of every size and count')
+    args = parser.parse_args()
+    if args.device == 'sim':
+        import tests.device.sim  # noqa: F401
+    elif not torch.cuda.is_available():
+        sys.exit('There is no CUDA device here.')
+    name = torch.cuda.get_device_name() if args.device == 'cuda' else 'The simulated device'
+    print(f'{name}, torch {torch.__version__}')
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(args.device, Path(folder), args.scale)
+        bench.step_cost()
+        bench.save_stall()
+        bench.diagnoses()
+
+
+if __name__ == '__main__':
+    main()

@@ -1,0 +1,41 @@
+"""When memory that is no longer needed goes back to the system. Without glibc it does nothing."""
+
+import ctypes
+import mmap
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import c_size_t, c_void_p
+
+import torch
+
+_libc = ctypes.CDLL(None) if platform.libc_ver()[0] == 'glibc' else None
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _MADV_PAGEOUT = -1, -3, 21
+_LARGEST_HEAP_BLOCK_BYTES = 32 << 20
+
+
+@contextmanager
+def keeping_what_is_freed() -> Iterator[None]:
+    if _libc is None:
+        yield
+        return
+    # Setting either stops glibc from adapting both, so they end as the most that it would choose.
+    _libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK_BYTES)
+    _libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    try:
+        yield
+    finally:
+        _libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_HEAP_BLOCK_BYTES)
+
+
+def give_back_what_is_freed() -> None:
+    """Small objects that are made between large tensors keep glibc from reusing their room."""
+    if _libc is not None:
+        _libc.malloc_trim(0)
+
+
+def let_go_of(tensor: torch.Tensor) -> None:
+    """Pages of a mapped file count as this process's memory until the system is told otherwise."""
+    if _libc is not None and tensor.is_cpu and tensor.is_contiguous():
+        start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        _libc.madvise(c_void_p(start), c_size_t(tensor.nbytes), _MADV_PAGEOUT)

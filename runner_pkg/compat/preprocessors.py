@@ -1,0 +1,25 @@
+"""mmengine's data preprocessor, whose copy of a batch blocks the host."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from mmengine.model import BaseDataPreprocessor
+from mmengine.structures import BaseDataElement
+
+
+@contextmanager
+def casting_with(move: Callable[[Any, torch.device], Any]) -> Iterator[None]:
+    """On the class, because a hook may copy or pickle the model meanwhile."""
+    stock = BaseDataPreprocessor.cast_data
+
+    def cast_data(self: BaseDataPreprocessor, data: Any) -> Any:
+        is_leaf = isinstance(data, torch.Tensor | BaseDataElement)
+        return move(data, self.device) if is_leaf else stock(self, data)
+
+    BaseDataPreprocessor.cast_data = cast_data
+    try:
+        yield
+    finally:
+        BaseDataPreprocessor.cast_data = stock

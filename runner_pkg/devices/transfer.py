@@ -1,0 +1,88 @@
+"""Copies between the host and a device that do not make the host wait for the device's queue."""
+
+import mmap
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from runner_pkg.devices.device import Device, Event
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy from ordinary memory would wait for the queue, so it goes through pinned memory."""
+    if not (tensor.is_cpu and _is_dense(tensor) and Device(device).copies_in_background):
+        return tensor.to(device)
+    if type(tensor) is torch.Tensor:  # a subclass may not know how to be pinned
+        tensor = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+def host_buffer(like: torch.Tensor) -> torch.Tensor:
+    """Memory to copy `like` into again and again. Workers that fork later do not double it, as
+    they would ordinary memory once it is written to: pinned and shared memory are not copied."""
+    plain = torch.empty_like(like, device='cpu')
+    if Device(like.device).copies_in_background:
+        with suppress(RuntimeError):  # the machine allows no more of it
+            return plain.pin_memory()
+    shared = torch.frombuffer(mmap.mmap(-1, plain.nbytes), dtype=torch.uint8)
+    shared.numpy().fill(0)  # through numpy, because torch would start a second pool of threads
+    return shared.view(plain.dtype).as_strided(plain.shape, plain.stride())
+
+
+class Download:
+    """Copies to the host. Make them all, call `close`, and read them only after `wait`."""
+
+    def __init__(self) -> None:
+        self._device: Device | None = None
+        self._end: Event | None = None
+
+    def copy(self, tensor: torch.Tensor, into: torch.Tensor | None = None) -> torch.Tensor:
+        tensor, device = tensor.detach(), Device(tensor.device)
+        later = not tensor.is_cpu and _is_dense(tensor) and device.copies_in_background
+        if later:
+            self._device = device
+        if into is None:
+            return tensor.to('cpu', non_blocking=later, copy=True)
+        return into.copy_(tensor, non_blocking=later)
+
+    def copy_all(self, data: Any) -> Any:
+        """The device's tensors in dicts, lists and tuples. Rows that are alike travel as one."""
+        if is_on_device(data):
+            return self.copy(data)
+        if isinstance(data, Mapping):
+            return {key: self.copy_all(value) for key, value in data.items()}
+        if type(data) not in (list, tuple):
+            return data
+        if all(map(is_on_device, data)) and len({(t.shape, t.dtype, t.device) for t in data}) == 1:
+            return type(data)(self.copy(torch.stack(data)))
+        return type(data)(map(self.copy_all, data))
+
+    def close(self) -> None:
+        self._end = self._device.mark() if self._device else None
+
+    @property
+    def is_done(self) -> bool:
+        return self._end is None or self._end.query()
+
+    def wait(self) -> None:
+        if self._end and not self._end.query():
+            self._end.synchronize()
+
+
+def is_on_device(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_cpu
+
+
+def fetched(data: Any) -> Any:
+    """`data` on the host, for one wait."""
+    download = Download()
+    result = download.copy_all(data)
+    download.close()
+    download.wait()
+    return result

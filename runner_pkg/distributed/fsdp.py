@@ -1,0 +1,187 @@
+"""Sharding a model one unit at a time, and getting weights into its shards."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from runner_pkg.compat import heap
+from runner_pkg.compat.deferred import Deferred
+from runner_pkg.compat.optim import wrappers_of
+from runner_pkg.distributed import comm
+from runner_pkg.errors import ConfigError, suggest
+
+_POLICY_DTYPES = ('param_dtype', 'reduce_dtype', 'output_dtype')
+
+
+def options_of(settings: Mapping[str, Any]) -> dict[str, Any]:
+    cfg = settings.get('fsdp')
+    return dict(cfg) if isinstance(cfg, Mapping) else {}
+
+
+def shards_gradients(settings: Mapping[str, Any]) -> bool:
+    """Whether they are reduced in every step of an accumulation. Under a policy they must be, since
+    torch would keep them where no checkpoint finds them."""
+    options = options_of(settings)
+    return bool(options.get('shard_gradients') or options.get('mp_policy'))
+
+
+def shard(model: nn.Module, device: torch.device, settings: Mapping[str, Any]) -> nn.Module:
+    """The model is on the host. Only the unit that is being sharded is ever whole on the device."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    if any(each.is_meta for each in model.parameters()):
+        raise ConfigError(
+            'fsdp: the model is on the meta device, so it has no weights. Give it as '
+            'dict(type=...), which is built without memory and keeps its initialisation.'
+        )
+    given = options_of(settings)
+    options = {key: given[key] for key in given.keys() & {'reshard_after_forward'}}
+    if given.get('mp_policy'):
+        options['mp_policy'] = _policy(given['mp_policy'])
+    tapes = {each.tape for each in _held_by(model) if isinstance(each, Deferred)}
+    mesh, done = init_device_mesh(device.type, (comm.world_size(),)), set[nn.Module]()
+    for unit in [*reversed(_units(model, given.get('layers'))), model]:
+        _bring([each for each in unit.modules() if each not in done], device)
+        done.update(unit.modules())
+        fully_shard(unit, mesh=mesh, **options)
+        heap.give_back_what_is_freed()
+    for tape in tapes:
+        tape.close()
+    return model.to(device)  # which tells a data preprocessor
+
+
+def _units(model: nn.Module, names: list[str] | None) -> list[nn.Module]:
+    classes = {type(module).__name__ for module in model.modules()}
+    for name in set(names or ()) - classes:
+        raise ConfigError(f"fsdp.layers: the model has no '{name}' layer.{suggest(name, classes)}")
+    if names:
+        units = [module for module in model.modules() if type(module).__name__ in names]
+    else:  # repeated blocks live in lists
+        units = [each for m in model.modules() if isinstance(m, nn.ModuleList) for each in m]
+        units = [unit for unit in units if not isinstance(unit, nn.ModuleList | nn.ModuleDict)]
+    return [unit for unit in units if unit is not model]
+
+
+def _policy(cfg: Any) -> Any:
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    if isinstance(cfg, MixedPrecisionPolicy):
+        return cfg
+    if not isinstance(cfg, Mapping):
+        raise ConfigError(f"fsdp.mp_policy: write dict(param_dtype='bfloat16'), not {cfg!r:.40}.")
+    arguments, keys = dict(cfg), (*_POLICY_DTYPES, 'cast_forward_inputs')
+    for key, value in cfg.items():
+        if key not in keys:
+            raise ConfigError(f"fsdp.mp_policy has no key '{key}'.{suggest(key, keys)}")
+        if key in _POLICY_DTYPES and value is not None:
+            name, names = str(value).removeprefix('torch.'), ('bfloat16', 'float16', 'float32')
+            if name not in names:
+                raise ConfigError(
+                    f"fsdp.mp_policy.{key}: there is no '{name}'.{suggest(name, names)}"
+                )
+            arguments[key] = getattr(torch, name)
+    return MixedPrecisionPolicy(**arguments)
+
+
+def _own_state(module: nn.Module) -> dict[str, torch.Tensor]:
+    parameters = module.named_parameters(recurse=False, remove_duplicate=False)
+    return {**dict(parameters), **dict(module.named_buffers(recurse=False, remove_duplicate=False))}
+
+
+def _held_by(model: nn.Module) -> Iterator[object]:
+    for module in model.modules():
+        yield from (*_own_state(module).values(), *vars(module).values())
+
+
+def _bring(modules: list[nn.Module], device: torch.device) -> None:
+    """Give their tensors rank 0's values, on the device."""
+    brought: dict[torch.Tensor, torch.Tensor] = {}
+    for module in modules:
+        for name, tensor in _own_state(module).items():
+            if tensor not in brought:
+                brought[tensor] = real = tensor.made() if isinstance(tensor, Deferred) else tensor
+                if not is_dtensor(real):  # a copy, since it may be mapped from a file
+                    real.data = real.data.to(device, copy=real is tensor)
+            setattr(module, name, brought[tensor])
+        vars(module).update(
+            {k: v.made() for k, v in vars(module).items() if isinstance(v, Deferred)}
+        )
+    comm.broadcast_in_place([each for each in brought.values() if not is_dtensor(each)])
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return hasattr(model, 'set_requires_gradient_sync')
+
+
+def is_dtensor(value: Any) -> bool:
+    module = sys.modules.get('torch.distributed.tensor')  # slow to import, and needed only if used
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def whole(tensor: Any) -> torch.Tensor:
+    """All of a tensor that may be sharded, in which case every rank must call this."""
+    result: torch.Tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor
+    return result
+
+
+def mesh_of(model: Any) -> Any:
+    return next((p.device_mesh for p in model.state_dict().values() if is_dtensor(p)), None)
+
+
+def _needs_cutting(like: Any, value: Any) -> bool:
+    return is_dtensor(like) and not is_dtensor(value) and getattr(value, 'shape', 0) == like.shape
+
+
+def sharded_as(like: Any, value: Any) -> Any:
+    if not _needs_cutting(like, value):
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value.to(like.device), like.device_mesh, like.placements)
+
+
+@torch.no_grad()
+def put_into_shards(model: nn.Module, weights: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Each rank reads its own rows alone. Returns what `load_state_dict` can finish with."""
+    own, result = model.state_dict() if is_sharded(model) else {}, dict(weights)
+    for key, value in weights.items():
+        if _needs_cutting(like := own.get(key), value) and like is not None:
+            if len(like.placements) > 1 or not like.placements[0].is_shard(0):  # the user's own
+                result[key] = sharded_as(like, value)
+                continue
+            local = like.to_local()
+            rows = value[
+                like.device_mesh.get_local_rank() * -(-len(value) // like.device_mesh.size()) :
+            ][: len(local)]
+            local.copy_(rows)
+            heap.let_go_of(rows)
+            result[key] = like
+    return result
+
+
+def shard_optimizer_state(optim_wrapper: Any) -> None:
+    for wrapper in wrappers_of(optim_wrapper):
+        for parameter, state in wrapper.optimizer.state.items():
+            if is_dtensor(parameter):
+                state.update({key: sharded_as(parameter, value) for key, value in state.items()})
+
+
+def local_parameters(model: Any) -> Iterator[tuple[str, nn.Parameter]]:
+    """The parameters on which this rank's gradients gather: under FSDP the unsharded ones, of one
+    unit at a time."""
+    if not is_sharded(model):
+        yield from model.named_parameters()
+        return
+    for unit in filter(is_sharded, model.modules()):
+        unit.unshard()
+        yield from [(name, each) for name, each in model.named_parameters() if not is_dtensor(each)]
+        unit.reshard()
+
+
+def reshard(model: Any) -> None:
+    for module in filter(is_sharded, model.modules()):
+        module.reshard()
