@@ -28,7 +28,7 @@ from runner_pkg.distributed import launch
 from runner_pkg.examples.mnist import MnistDigits, SmallCnn
 from runner_pkg.runner import Runner
 
-TARGET_RATIO = 0.97
+TARGET_RATIO = 0.98
 CONFIG = Path(__file__).parents[1] / 'configs' / 'mnist_cnn.py'
 
 
