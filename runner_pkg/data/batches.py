@@ -46,6 +46,11 @@ def as_arguments(data: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return (data,), {}
 
 
+def is_stacked(value: Any, count: int) -> bool:
+    """Whether it is a tensor or an array of `count` rows."""
+    return tuple(getattr(value, 'shape', ()))[:1] == (count,)
+
+
 def length_of(loader: Any) -> int | None:
     try:
         return len(loader)

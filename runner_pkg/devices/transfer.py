@@ -10,13 +10,13 @@ import torch
 from runner_pkg.devices.device import Device, Event
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A copy from ordinary memory would wait for the queue, so it goes through pinned memory."""
-    if not (tensor.is_cpu and _is_dense(tensor) and Device(device).copies_in_background):
+    if not (tensor.is_cpu and is_dense(tensor) and Device(device).copies_in_background):
         return tensor.to(device)
     if type(tensor) is torch.Tensor:  # a subclass may not know how to be pinned
         tensor = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
@@ -44,7 +44,7 @@ class Download:
 
     def copy(self, tensor: torch.Tensor, into: torch.Tensor | None = None) -> torch.Tensor:
         tensor, device = tensor.detach(), Device(tensor.device)
-        later = not tensor.is_cpu and _is_dense(tensor) and device.copies_in_background
+        later = not tensor.is_cpu and is_dense(tensor) and device.copies_in_background
         if later:
             self._device = device
         if into is None:

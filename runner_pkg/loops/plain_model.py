@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from runner_pkg.data.batches import TARGET_KEYS, as_arguments
+from runner_pkg.data.batches import TARGET_KEYS, as_arguments, is_stacked
 from runner_pkg.logs.history import is_scalar
 from runner_pkg.logs.names import is_loss
 
@@ -79,11 +79,7 @@ def target_in(batch: Any) -> Any:
 
 def as_samples(output: Any, prediction: Any, target: Any, count: int) -> list[dict[str, Any]]:
     """A dict for each of the batch's `count` samples, which is what metrics take."""
-    if (
-        count > 1
-        and type(prediction) is list
-        and all(getattr(p, 'shape', ())[:1] == (count,) for p in prediction)
-    ):
+    if count > 1 and type(prediction) is list and all(is_stacked(p, count) for p in prediction):
         prediction = tuple(prediction)  # several outputs, even if they are as many as the samples
     columns = {'pred': _rows(prediction, count), 'target': _rows(target, count)}
     for key, value in output.items() if isinstance(output, Mapping) else ():

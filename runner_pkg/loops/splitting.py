@@ -5,6 +5,7 @@ from typing import Any
 
 from mmengine.logging import MMLogger
 
+from runner_pkg.data.batches import is_stacked
 from runner_pkg.errors import RunError
 
 
@@ -34,7 +35,7 @@ class Splitter:
 
     def _rows(self, value: Any, count: int, path: str) -> list[Any] | None:
         if hasattr(value, 'shape'):
-            return list(value) if _has_rows(value, count) else None
+            return list(value) if is_stacked(value, count) else None
         if not isinstance(value, Mapping | list | tuple):
             return None
         if not isinstance(value, Mapping) and self._has_an_item_for_each(value, count, path):
@@ -60,7 +61,7 @@ class Splitter:
     def _has_an_item_for_each(self, items: Any, count: int, path: str) -> bool:
         """And not several outputs, each with a row for each sample."""
         as_samples = len(items) == count
-        as_outputs = all(_has_rows(each, count) for each in items)
+        as_outputs = all(is_stacked(each, count) for each in items)
         if isinstance(items, tuple):
             return as_samples and all(isinstance(each, str | Mapping) for each in items)
         if as_samples != as_outputs:
@@ -71,10 +72,6 @@ class Splitter:
                 'could be the samples. Use another batch size, or return a tuple of outputs.'
             )
         return as_samples and self._lists_samples.get(path, True)
-
-
-def _has_rows(value: Any, count: int) -> bool:
-    return tuple(getattr(value, 'shape', ()))[:1] == (count,)
 
 
 def _by_sample(holder: Any, columns: dict[Any, list[Any]]) -> list[Any] | None:

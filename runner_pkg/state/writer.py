@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from runner_pkg.devices.transfer import Download, host_buffer
+from runner_pkg.devices.transfer import Download, host_buffer, is_dense
 from runner_pkg.errors import CheckpointError
 from runner_pkg.state.store import store_of
 from runner_pkg.timeline.recorder import Timeline
@@ -17,8 +17,7 @@ _POOLED_BYTES = 1 << 16
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    dense = tensor.layout == torch.strided and not tensor.is_quantized
-    return type(tensor) is torch.Tensor and dense and tensor.numel() > 0
+    return type(tensor) is torch.Tensor and is_dense(tensor) and tensor.numel() > 0
 
 
 def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
