@@ -8,7 +8,7 @@ DEMO := work_dirs/demo
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-sim test-gpu test-cuda-build lint
+.PHONY: demo test test-slow test-sim test-gpu has-gpu gpu-tests gpu-benchmark test-cuda-build lint
 
 $(VENV)/.ready: setup.py constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -34,12 +34,19 @@ test: $(VENV)/.ready
 test-sim: $(VENV)/.ready
 	RUNNER_PKG_TEST_DEVICE=sim $(BIN)/python -m pytest -q tests/device
 
-# With the Python in hand, since it installs nothing: see docs/gpu.md.
-test-gpu:
+# With the Python in hand, since they install nothing: see docs/gpu.md.
+test-gpu: has-gpu
+	$(MAKE) -k gpu-tests gpu-benchmark
+
+has-gpu:
 	@$(PYTHON) -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null || \
 	  { echo "$(PYTHON) has no torch that sees a CUDA device, so test-gpu stops."; exit 1; }
-	RUNNER_PKG_TEST_DEVICE=cuda $(PYTHON) -m pytest -q -rs tests/device; status=$$?; \
-	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) benchmarks/gpu.py && exit $$status
+
+gpu-tests: has-gpu
+	RUNNER_PKG_TEST_DEVICE=cuda $(PYTHON) -m pytest -q -rs tests/device
+
+gpu-benchmark: has-gpu
+	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) benchmarks/gpu.py
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
@@ -55,10 +62,15 @@ $(DEPS)/xtuner/.ready: tests/openmmlab/xtuner.txt | $(VENV)/.ready
 	$(BIN)/python -m pip install -q --no-deps --upgrade --target $(@D) -r $<
 	touch $@
 
+$(DEPS)/loaders/.ready: tests/conformance/requirements.txt | $(VENV)/.ready
+	$(BIN)/python -m pip install -q --no-deps --upgrade --target $(@D) -r $<
+	touch $@
+
 # A group whose tool is missing is skipped: see docs/architecture.md.
-test-slow: $(VENV)/.ready $(DEPS)/openmmlab/.ready $(DEPS)/xtuner/.ready
-	$(BIN)/python -m pip install -q -c constraints.txt -e '.[transformers,s3,wandb,mlflow]' optuna
-	RUNNER_PKG_OPENMMLAB=$(abspath $(DEPS)/openmmlab) $(BIN)/python -m pytest -q -rs -n 2 --dist worksteal -m 'slow and not cuda_build'
+test-slow: $(VENV)/.ready $(DEPS)/openmmlab/.ready $(DEPS)/xtuner/.ready $(DEPS)/loaders/.ready
+	$(BIN)/python -m pip install -q -c constraints.txt -e '.[transformers,s3,wandb,mlflow]' optuna datasets webdataset accelerate
+	RUNNER_PKG_LOADERS=$(abspath $(DEPS)/loaders) RUNNER_PKG_OPENMMLAB=$(abspath $(DEPS)/openmmlab) \
+	  $(BIN)/python -m pytest -q -rs -n 2 --dist worksteal -m 'slow and not cuda_build'
 
 $(CUDA_VENV)/.ready: setup.py tests/cuda_build/requirements.txt
 	test -x $(CUDA_VENV)/bin/python || $(PYTHON) -m venv $(CUDA_VENV)

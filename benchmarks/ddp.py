@@ -120,7 +120,9 @@ SIDES = {'by_hand': by_hand, 'with_runner': with_runner}
 
 def one_rank(side: str, epochs: int, repeats: int, folder: Path) -> None:
     launch.join('pytorch', 'cpu', {})
-    cfg = load_config(str(CONFIG), ['device=cpu', 'log_level=WARNING'])
+    cfg = load_config(
+        str(CONFIG), ['device=cpu', 'log_level=WARNING', 'env_cfg.keep_freed_memory=True']
+    )
     cfg.custom_hooks = []
     for name, length, times in (('warm', 1, 1), ('timed', epochs, repeats)):
         cfg.train_cfg.max_epochs = length

@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from runner_pkg import Runner, load_config
+from runner_pkg.cli.trials.processes import Trial
 from runner_pkg.config.overrides import put
-from runner_pkg.trials.processes import Trial
 
 CONFIGS = Path(__file__).parents[1] / 'configs'
 BASES = {

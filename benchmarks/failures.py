@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parent))
 from failure_cases import CASES
 
 from runner_pkg import Runner
-from runner_pkg.trials.processes import Trial
+from runner_pkg.cli.trials.processes import Trial
 
 
 def train(name, folder):

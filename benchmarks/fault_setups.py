@@ -443,9 +443,6 @@ def scheduler_and_average_that_a_hook_builds():
     return dict(custom_hooks=[Schedules()])
 
 
-# These cannot be restored, and must be said.
-
-
 class Streamed(data.IterableDataset):
     def __iter__(self):
         return ((torch.full((4,), at % 7.0), at % 3) for at in itertools.count())
@@ -471,6 +468,9 @@ def list_that_grows_in_the_model():
     return dict(model=Pools())
 
 
+# This cannot be restored, and must be said.
+
+
 @setup
 def transform_added_by_a_hook():
     def add(runner):
@@ -479,4 +479,4 @@ def transform_added_by_a_hook():
     return dict(custom_hooks=[Once(4, add)])
 
 
-INEXACT = ('stream_with_no_state', 'list_that_grows_in_the_model', 'transform_added_by_a_hook')
+INEXACT = ('transform_added_by_a_hook',)

@@ -30,8 +30,8 @@ from mmengine.runner import Runner as StockRunner
 from torch import nn
 
 from runner_pkg import Runner
+from runner_pkg.cli.trials import processes
 from runner_pkg.data.batches import digest_of
-from runner_pkg.trials import processes
 
 STEPS, EPOCHS, SAVE_EVERY = 24, 3, 3
 SETUPS = [
@@ -110,7 +110,7 @@ class Signal(Hook):
 
     def before_train_iter(self, runner, **_):
         if runner.iter == self.step:
-            runner._checkpoints.saver.wait()
+            runner.checkpointer.saver.wait()
             os.killpg(0, self.number)
 
 

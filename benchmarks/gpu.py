@@ -64,7 +64,8 @@ class Bench:
         """Each step waits for the device, so that the copy's own time is in the figure."""
         model, size_mb = nn.Linear(16, 4), int(4096 * self.scale)
         for number in range(16):
-            model.register_buffer(f'ballast{number}', torch.ones(size_mb << 14, device=self.device))
+            ballast = nn.Parameter(torch.ones(size_mb << 14, device=self.device))
+            model.register_parameter(f'ballast{number}', ballast)
         clock = StepClock(self.wait)
         saving = dict(interval=10, by_epoch=False, max_keep_ckpts=1, save_last=False)
         data = TensorDataset(torch.randn(31, 16), torch.randint(4, (31,)))

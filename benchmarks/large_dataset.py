@@ -1,17 +1,20 @@
-"""The time and the memory up to the first step, with a shuffled dataset of 100 million samples."""
+"""The time and the memory of a start and of a resume, on 100 million shuffled samples."""
 
 import argparse
+import json
+import os
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
-BEGAN = time.perf_counter()
 LOADERS = ('DefaultSampler', 'InfiniteSampler', 'DataLoader')
 
 
-def start(kind, size):
+def train(kind, size, folder, steps):
     import torch
 
     from runner_pkg import Runner
@@ -24,31 +27,52 @@ def start(kind, size):
             return torch.full((4,), index / size), index % 2
 
     loader = dict(dataset=Numbers(), batch_size=32, sampler=dict(type=kind))
-    imported_s = time.perf_counter() - BEGAN
-    with tempfile.TemporaryDirectory() as folder:
-        Runner(
-            torch.nn.Linear(4, 2),
-            folder,
-            loss=dict(type='CrossEntropyLoss'),
-            train_dataloader=torch.utils.data.DataLoader(Numbers(), 32, True)
-            if kind == 'DataLoader'
-            else loader,
-            optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.1)),
-            train_cfg=dict(max_iters=1),
-            log_level='ERROR',
-        ).train()
+    began = time.perf_counter()
+    Runner(
+        torch.nn.Linear(4, 2),
+        folder,
+        loss=dict(type='CrossEntropyLoss'),
+        train_dataloader=torch.utils.data.DataLoader(Numbers(), 32, True)
+        if kind == 'DataLoader'
+        else loader,
+        optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.1)),
+        train_cfg=dict(max_iters=steps),
+        resume=True,
+        log_level='ERROR',
+    ).train()
     peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    seconds = time.perf_counter() - BEGAN - imported_s
-    print(
-        f'{kind}, {size:,}: {seconds:.1f} s after {imported_s:.1f} s of imports, {peak_gb:.2f} GB'
-    )
+    print(json.dumps([time.perf_counter() - began, peak_gb]))
+
+
+def start_and_resume(checkout, kind, size):
+    """Seconds and GB of a run of 20 steps, then of a new process that adds one step."""
+    figures = []
+    with tempfile.TemporaryDirectory() as folder:
+        for steps in (20, 21):
+            output = subprocess.check_output(
+                [sys.executable, __file__, '--one', json.dumps([kind, size, folder, steps])],
+                env=dict(os.environ, PYTHONPATH=str(checkout)),
+            )
+            figures += json.loads(output.splitlines()[-1])
+    return figures
+
+
+def compare(checkouts, kind, size, rounds):
+    turns = [[start_and_resume(each, kind, size) for each in checkouts] for _ in range(rounds)]
+    for checkout, figures in zip(checkouts, zip(*turns, strict=True), strict=True):
+        medians = map(statistics.median, zip(*figures, strict=True))
+        text = 'start {:.2f} s, {:.2f} GB; resume {:.2f} s, {:.2f} GB'.format(*medians)
+        print(f'{kind}, {size:,}, {checkout}: {text}')
 
 
 if __name__ == '__main__':
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument('--one', nargs=2, help=argparse.SUPPRESS)
-    if one := parser.parse_args().one:
-        start(one[0], int(one[1]))
+    parser.add_argument('--against', nargs='*', default=[], help='other checkouts, run in turns')
+    parser.add_argument('--rounds', type=int, default=3)
+    parser.add_argument('--one', help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.one:
+        train(*json.loads(args.one))
     else:
         for kind, size in (('DefaultSampler', 1000), *((each, 10**8) for each in LOADERS)):
-            subprocess.run([sys.executable, __file__, '--one', kind, str(size)], check=True)
+            compare([Path(__file__).parents[1], *args.against], kind, size, args.rounds)

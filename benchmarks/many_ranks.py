@@ -16,8 +16,8 @@ from statistics import median
 import orjson
 
 from runner_pkg.analysis.run import Run
-from runner_pkg.filesystem.files import read_json, write_json
-from runner_pkg.timeline.probes import MAX_STACKS_OF_OTHER_RANKS
+from runner_pkg.files import read_json, write_json
+from runner_pkg.profiling.probes import MAX_STACKS_OF_OTHER_RANKS
 
 CONFIG = Path(__file__).parents[1] / 'configs' / 'mnist_cnn.py'
 COMMAND = [sys.executable, '-m', 'runner_pkg']

@@ -22,7 +22,7 @@ import faults
 from mmengine.hooks import Hook
 
 from runner_pkg import Runner
-from runner_pkg.trials import processes
+from runner_pkg.cli.trials import processes
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.services import servers

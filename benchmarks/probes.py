@@ -15,9 +15,9 @@ from time import perf_counter
 from unittest.mock import patch
 
 from runner_pkg import Runner, load_config
-from runner_pkg.hooks import Hook
-from runner_pkg.timeline import timer
-from runner_pkg.timeline.monitor import Monitor
+from runner_pkg.hooks import DiagnosisHook, Hook
+from runner_pkg.profiling import interrupts
+from runner_pkg.profiling.monitor import Monitor
 
 CONFIGS = Path(__file__).parents[1] / 'configs'
 LONG = {
@@ -25,9 +25,8 @@ LONG = {
     'text_transformer': 'train_cfg.max_iters=1000000',
 }
 PARTS = (
-    ('samples', timer, '_on_signal'),
-    ('planning', Monitor, 'tick'),
-    ('saving', Monitor, 'save_if_due'),
+    ('samples', interrupts, '_on_signal'),
+    ('planning and saving', Monitor, 'tick'),
 )
 
 
@@ -39,7 +38,8 @@ class Steps(Hook):
         self._began = perf_counter()
 
     def after_train_iter(self, runner, **_):
-        watched = runner._training.monitor.probes.step_probe._step is not None
+        diagnosis = next(hook for hook in runner.builtin_hooks if isinstance(hook, DiagnosisHook))
+        watched = diagnosis.monitor.probes.step_probe.is_watching
         self.seconds[watched].append(perf_counter() - self._began)
 
     def extra_s(self):
@@ -64,7 +64,7 @@ def measure(name, seconds):
             load_config(CONFIGS / f'{name}.py', [*options, f'max_time={seconds}'])
         )
         steps = runner.register_hook(Steps())
-        runner.build_for_training()
+        runner._build_lazy_parts()
         for part, owner, function in PARTS:
             stack.enter_context(
                 patch.object(owner, function, timed(getattr(owner, function), spent, part))

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from runner_pkg import Runner
-from runner_pkg.trials.processes import Trial
+from runner_pkg.cli.trials.processes import Trial
 
 
 def train(folder, hooks):

@@ -241,7 +241,7 @@ def runner_pkg(make, folder):
 
     cfg = load_config(CONFIGS / f'{make.__name__}.py', ['device=cpu', f'work_dir={folder}'])
     runner = Runner.from_cfg(cfg)
-    runner.build_for_training()
+    runner._build_lazy_parts()
     with marked('training'):
         runner.train()
     return runner.message_hub.get_scalar('val/loss').current()

@@ -17,7 +17,7 @@ from statistics import median
 import orjson
 
 from runner_pkg.analysis.run import Run
-from runner_pkg.filesystem.files import read_json, write_json
+from runner_pkg.files import read_json, write_json
 
 CONFIG = Path(__file__).parents[1] / 'configs' / 'mnist_cnn.py'
 COMMAND = [sys.executable, '-m', 'runner_pkg']

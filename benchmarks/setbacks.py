@@ -25,8 +25,8 @@ from mmengine.hooks import Hook
 from torch import nn
 
 from runner_pkg import Runner
+from runner_pkg.cli.trials.processes import Trial
 from runner_pkg.data.batches import digest_of
-from runner_pkg.trials.processes import Trial
 
 sys.path[:0] = [str(Path(__file__).parent), str(Path(__file__).parents[1])]
 
@@ -63,7 +63,7 @@ def train(name, folder, keys, kill_at, variables):
         runner = Runner.from_cfg(cfg)
         runner.register_hook(Ends(case.steps[0] + STEPS_BEYOND, kill_at))
         runner.train()
-    skips = runner.train_loop.stream.skips
+    skips = runner.train_loop.loader.skips
     told = dict(samples=list(skips.samples.items()), steps=sorted(skips.steps))
     return digest_of(runner.model.state_dict()), told
 
@@ -130,8 +130,8 @@ class Updates(Hook):
 
     def after_train_iter(self, runner, **_):
         self.keep(runner)
-        self.ran_out += runner.learner.too_large is not None
-        runner.learner.too_large = None
+        self.ran_out += runner.train_module.too_large is not None
+        runner.train_module.too_large = None
 
     def keep(self, runner):
         self.weights.append({k: v.cpu().clone() for k, v in runner.model.state_dict().items()})

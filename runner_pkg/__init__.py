@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from runner_pkg.config.load import load_config
     from runner_pkg.errors import ConfigError
+    from runner_pkg.profiling.scripts.session import diagnose
     from runner_pkg.runner import Runner
-    from runner_pkg.scripts.session import diagnose
 
 __version__ = '0.1.0'
 __all__ = ['ConfigError', 'Runner', 'diagnose', 'load_config']
@@ -18,7 +18,7 @@ __all__ = ['ConfigError', 'Runner', 'diagnose', 'load_config']
 _HOMES = {
     'ConfigError': 'errors',
     'Runner': 'runner',
-    'diagnose': 'scripts.session',
+    'diagnose': 'profiling.scripts.session',
     'load_config': 'config.load',
 }
 

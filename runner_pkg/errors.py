@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 
 class InputError(ValueError):
@@ -34,6 +35,18 @@ class StepError(RunError):
 
 class NonFiniteError(StepError):
     """The loss or the weights became NaN or infinite."""
+
+
+@dataclass(frozen=True)
+class ResumeWarning:
+    """Why a resume differs from a run that never stopped; or unless it is `certain`, why it may.
+
+    With `if_random`, it becomes certain once the run is seen to draw random numbers.
+    """
+
+    text: str
+    certain: bool = True
+    if_random: bool = False
 
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:

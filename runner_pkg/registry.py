@@ -1,9 +1,11 @@
 """Our registries, each a child of mmengine's, and the rule by which a name finds its class."""
 
+import inspect
 import re
 from collections.abc import Mapping
+from functools import partial
 from importlib import import_module
-from types import CodeType
+from pkgutil import resolve_name
 from typing import Any
 
 import mmengine.registry as root
@@ -16,8 +18,8 @@ from runner_pkg.errors import ConfigError
 
 SCOPE = 'runner_pkg'
 _ALL: list[Registry] = []
-# What builds a part from its config, in mmengine, mmcv and the OpenMMLab packages.
-_BUILDERS = re.compile(r'build(_\w+_(layer|cfg)|_(backbone|neck|head|loss|model|dataset))?')
+TARGET = '_target_'  # Hydra's name for `type`
+_A_DICT = re.compile(r'\b(dict|Dict|Mapping|\w*Config(Dict|Type)|(Opt)?MultiConfig)\b')
 
 
 class _Registry(Registry):  # type: ignore[misc]
@@ -68,6 +70,11 @@ FUNCTIONS = _child(root.FUNCTIONS, 'runner_pkg.builders.data')
 # mmengine has no registry of these two kinds.
 STEPS = _Registry('step', scope=SCOPE, locations=['runner_pkg.loops'])
 SINKS = _Registry('sink', scope=SCOPE, locations=['runner_pkg.logs.sinks'])
+
+
+def is_our_config(settings: Mapping[str, Any]) -> bool:
+    """And not one of an OpenMMLab package, which inherits many settings that it does not use."""
+    return settings.get('default_scope', SCOPE) in (SCOPE, 'mmengine')
 
 
 def has_scope(scope: str) -> bool:
@@ -128,6 +135,8 @@ def qualify(value: Any) -> Any:
         return type(value)(qualify(item) for item in value)
     if not isinstance(value, dict):
         return value
+    if TARGET in value:
+        return instantiate(value)
     # OpenMMLab's models read their nested settings as attributes, as in `test_cfg.mode`.
     result = ConfigDict() if type(value) is dict else value.copy()
     for key, item in value.items():
@@ -144,12 +153,15 @@ def resolved(ours: Registry, cfg: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of `cfg` whose type is the class that `lookup` finds, for any registry to build.
 
     A class that knows nothing of registries gets its nested `dict(type=...)` arguments built,
-    except those named as mmcv names a config, such as `norm_cfg`.
+    except those that it annotates as dicts, or names as mmcv names a config, such as `norm_cfg`.
     """
     found = lookup(ours, cfg['type'], cfg.get('_scope_'))
     takes_objects = found and not _builds_its_own_parts(found)
+    as_dicts = _annotated_as_dicts(found) if takes_objects else ()
     arguments = {
-        key: _built(value) if takes_objects and not key.endswith('cfg') else qualify(value)
+        key: _built(value)
+        if takes_objects and not (key.endswith('cfg') or key in as_dicts)
+        else qualify(value)
         for key, value in cfg.items()
         if key != 'type'
     }
@@ -165,22 +177,46 @@ def _family(registry: Registry) -> list[Registry]:
 
 
 def _builds_its_own_parts(target: Any) -> bool:
-    """A registered class does, and a subclass of one. So does code that calls a `build` function
-    or reads a 'type'."""
+    """A registered class does, and a subclass of one or of a class of mmengine's."""
     lineage = [each for each in getattr(target, '__mro__', [target]) if not _is_torchs(each)]
     registered = {id(each) for registry in _registries() for each in registry.module_dict.values()}
-    for each in lineage:
-        function = vars(each).get('__init__') if isinstance(each, type) else each
-        if id(each) in registered or _reads_configs(getattr(function, '__code__', None)):
-            return True
-    return any(_package_of(each) == 'mmengine' for each in lineage)
+    return any(id(each) in registered or _package_of(each) == 'mmengine' for each in lineage)
 
 
-def _reads_configs(code: object) -> bool:
-    if not isinstance(code, CodeType):
-        return False
-    builds = any(map(_BUILDERS.fullmatch, code.co_names))
-    return builds or 'type' in code.co_consts or any(map(_reads_configs, code.co_consts))
+def _annotated_as_dicts(target: Any) -> set[str]:
+    """The arguments that are declared to be a dict, and cannot be an object."""
+    try:
+        parameters = inspect.signature(target).parameters.values()
+    except (TypeError, ValueError):
+        return set()
+    texts = {parameter.name: str(parameter.annotation) for parameter in parameters}
+    return {name for name, text in texts.items() if _A_DICT.search(text) and 'torch.' not in text}
+
+
+def instantiate(cfg: Mapping[str, Any]) -> Any:
+    """What `hydra.utils.instantiate` makes of a dict with `_target_`."""
+    try:
+        target = resolve_name(cfg[TARGET]) if isinstance(cfg[TARGET], str) else cfg[TARGET]
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"cannot import '{cfg[TARGET]}': {error}.") from None
+    inner = _with_targets_made if cfg.get('_recursive_', True) else _as_it_is
+    given = {key: inner(value) for key, value in cfg.items() if not re.fullmatch('_.+_', key)}
+    function = partial(target, *inner(list(cfg.get('_args_', ()))), **given)
+    return function if cfg.get('_partial_') else function()
+
+
+def _as_it_is(value: Any) -> Any:
+    return ConfigDict(value) if isinstance(value, dict) else value
+
+
+def _with_targets_made(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_with_targets_made, value))
+    if not isinstance(value, dict):
+        return value
+    if TARGET in value:
+        return instantiate(value)
+    return ConfigDict({key: _with_targets_made(item) for key, item in value.items()})
 
 
 def _is_torchs(target: Any) -> bool:
@@ -197,6 +233,8 @@ def _built(value: Any) -> Any:
         return type(value)(map(_built, value))
     if not isinstance(value, dict):
         return value
+    if TARGET in value:
+        return instantiate(value)
     name = value.get('type')
     kinds = (
         lookup(ours, name) for ours in (TRANSFORMS, MODELS, DATASETS, DATA_SAMPLERS, FUNCTIONS)

@@ -18,13 +18,12 @@ from mmengine.evaluator import BaseMetric
 from mmengine.logging import MessageHub, MMLogger
 from mmengine.model import BaseModel
 from mmengine.runner import Runner as StockRunner
-from mmengine.runner import runner as stock_module
 from mmengine.visualization import Visualizer
 
-from runner_pkg.compat.patching import replaced
 from runner_pkg.compat.registries import instances_of
-from runner_pkg.devices.device import default_device
+from runner_pkg.compat.stock_runner import without_machine_survey
 from runner_pkg.distributed import comm
+from runner_pkg.distributed.device import default_device
 from runner_pkg.runner import Runner
 
 
@@ -154,8 +153,7 @@ class RunnerTestCase(unittest.TestCase):
         cfg['experiment_name'] = self.experiment_name
         if not (self.stock if stock is None else stock):
             return Runner.from_cfg(cfg)
-        # Its survey of the machine starts compilers, and needs distutils.
-        with replaced(stock_module, collect_env=dict):
+        with without_machine_survey():
             return StockRunner.from_cfg(cfg)
 
     def setup_dist_env(self) -> None:

@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import time
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch import nn
 
 from runner_pkg import Runner, load_config
 from runner_pkg.hooks import Hook
+from tests import clock
 
 ROOT = Path(__file__).parents[1]
 
@@ -36,7 +36,7 @@ class Points(torch.utils.data.Dataset):
         if self.noisy:
             point = point + 0.1 * (torch.rand(4) + np.random.rand() + random.random())
         if self.sleep_s:
-            time.sleep(self.sleep_s)
+            clock.sleep(self.sleep_s)
         return self.transform(point) if self.transform else point, int(self.points[index, 0] > 0)
 
 
@@ -125,7 +125,7 @@ def config(work_dir, *, by_epoch=True, workers=0, persistent=False, noisy=True, 
     """15 steps, 5 to an epoch, and three validations. `every` saves by steps."""
     loader = dict(batch_size=4, num_workers=workers, persistent_workers=persistent)
     limit = dict(max_epochs=3) if by_epoch else dict(max_iters=15, val_interval=5)
-    saving = dict(type='CheckpointHook', by_epoch=by_epoch and not every)
+    saving = dict(type='CheckpointHook', **({} if by_epoch and not every else {'by_epoch': False}))
     saving['interval'] = every or (1 if by_epoch else 5)
     return {
         'work_dir': str(work_dir),

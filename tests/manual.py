@@ -9,10 +9,22 @@ from tests import kit
 from tests.services.servers import free_ports
 
 DOCS = kit.ROOT / 'docs'
+RELEASED = sorted((kit.ROOT / 'tests/fixtures').glob('manual_*'))
+
+
+def code_in(page):
+    return re.findall(r'```(?:python|sh)\n.*?```', page.read_text(), re.S)
+
+
+def editions_of(name):
+    """Today's page, and each released one that has an example which today's lacks."""
+    today = set(code_in(DOCS / name))
+    released = [manual / name for manual in RELEASED if (manual / name).exists()]
+    return [DOCS / name, *(page for page in released if set(code_in(page)) - today)]
 
 
 def write_examples(page, folder):
-    """Each block of code that begins with a file's name."""
+    """Each block of code that begins with a file's name. `page` is a path, or a name in docs/."""
     for name, code in re.findall(r'```python\n# (\S+)\n(.*?)```', (DOCS / page).read_text(), re.S):
         (folder / name).write_text(code)
 

@@ -13,7 +13,7 @@ from runner_pkg import Runner, hooks
 from runner_pkg.cli import main
 from runner_pkg.config.keys import KEYS
 from tests import kit
-from tests.manual import DOCS, run_opening, write_examples
+from tests.manual import DOCS, editions_of, run_opening, write_examples
 
 
 @pytest.mark.parametrize('name', sorted(set(hooks.__all__) - {'Hook'}))
@@ -25,8 +25,10 @@ def test_the_table_of_hooks_has_each_argument_and_its_default(name):
 
 
 def test_each_config_key_is_documented():
-    text = (DOCS / 'configs.md').read_text() + (DOCS / 'mmengine.md').read_text()
-    assert [key for key in KEYS if key.replace('test_', 'val_') not in text] == []
+    section = (DOCS / 'configs.md').read_text().split('\n## Keys\n')[1].split('\n## ')[0]
+    first_cells = re.findall(r'^\| (.*?) \|', section, re.MULTILINE)
+    documented = re.findall(r'`(\w+)`', ' '.join(first_cells))
+    assert [key for key in KEYS if key not in documented] == []
 
 
 def test_links_lead_somewhere():
@@ -43,6 +45,7 @@ def test_links_lead_somewhere():
 OPENINGS = {
     'cluster.md': r'Epoch.* 16/16|\[16/16\]',
     'configs.md': r'epoch_2\.pth',
+    'data.md': r'Read 60 batches again(?s:.*)100/100',
     'evaluate.md': r'f1: 0\.9(?s:.*)Wrote 512 predictions',
     'extending.md': 'Ran 1 test',
     'failures.md': r'input at step \d+: sample 300(?s:.*)epoch_5\.pth',
@@ -58,9 +61,15 @@ OPENINGS = {
 }
 
 
+def editions(*names):
+    """A released manual's examples must work as well as today's."""
+    pages = [page for name in names for page in editions_of(name)]
+    return [pytest.param(page, id=f'{page.parent.name}/{page.name}') for page in pages]
+
+
 def test_each_page_for_users_has_its_opening_run():
     pages = {each.name for each in DOCS.glob('*.md')}
-    assert pages - OPENINGS.keys() == {'architecture.md', 'benchmarks.md'}
+    assert pages - OPENINGS.keys() == {'architecture.md', 'benchmarks.md', 'process.md'}
 
 
 def test_the_readme_shows_the_manuals_first_example():
@@ -69,18 +78,19 @@ def test_the_readme_shows_the_manuals_first_example():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize('page', OPENINGS)
+@pytest.mark.parametrize('page', editions(*OPENINGS))
 def test_the_example_that_opens_a_page_does_what_it_says(tmp_path, page):
     output = run_opening(page, tmp_path)
-    assert re.search(OPENINGS[page], output), output
+    assert re.search(OPENINGS[page.name], output), output
     assert not re.search(r'^[\d:]+ WARNING', output, re.MULTILINE), output
 
 
 @pytest.mark.slow
-def test_the_sweep_prunes_trials_and_runs_lists_its_best_first(here, capsys):
+@pytest.mark.parametrize('page', editions('tracking.md'))
+def test_the_sweep_prunes_trials_and_runs_lists_its_best_first(here, capsys, page):
     pytest.importorskip('optuna')
     assert main(['init', '.']) == 0
-    write_examples('tracking.md', here)
+    write_examples(page, here)
     done = subprocess.run([sys.executable, 'sweep.py'], capture_output=True, text=True, check=True)
     assert 'WARNING' not in done.stdout
     capsys.readouterr()
@@ -96,24 +106,26 @@ def test_the_sweep_prunes_trials_and_runs_lists_its_best_first(here, capsys):
 EXTENDED = """
 import json, sys
 from runner_pkg import Runner, load_config
-from tests import kit
+from tests import clock, kit
 import my_state
 
+clock.install()
 work_dir, crash = sys.argv[1], int(sys.argv[2])
 cfg = load_config('extended.py', ['train_cfg.max_epochs=3', 'resume=True', f'work_dir={work_dir}'])
 runner = Runner.from_cfg(cfg)
 runner.register_hook(kit.crash_at(crash))
 # A slow optimizer, for the rule to find.
-runner.optim_wrapper.optimizer.register_step_pre_hook(lambda *_: kit.time.sleep(0.01))
+runner.optim_wrapper.optimizer.register_step_pre_hook(lambda *_: clock.compute(0.01))
 runner.train()
 print(json.dumps([kit.weights(runner), my_state.curriculum.level]))
 """
 
 
 @pytest.mark.slow
-def test_the_examples_of_a_step_a_rule_a_sink_and_state_work_across_a_resume(here, capsys):
+@pytest.mark.parametrize('page', editions('extending.md'))
+def test_the_examples_of_a_step_a_rule_a_sink_and_state_work_across_a_resume(here, capsys, page):
     assert main(['init', '.']) == 0
-    write_examples('extending.md', here)
+    write_examples(page, here)
 
     def run(work_dir, crash=-1):
         command = [sys.executable, '-c', EXTENDED, work_dir, str(crash)]
@@ -146,8 +158,9 @@ def test_each_file_that_the_architecture_names_is_there():
     assert [name for name in named if not any((root / name).exists() for root in roots)] == []
 
 
-def test_the_example_of_a_metric_gives_the_largest_error(here):
-    write_examples('evaluate.md', here)
+@pytest.mark.parametrize('page', editions('evaluate.md'))
+def test_the_example_of_a_metric_gives_the_largest_error(here, page):
+    write_examples(page, here)
     model = torch.nn.Linear(1, 1)
     data = [(torch.tensor([float(n)]), torch.tensor([2.0 * n])) for n in range(5)]
     runner = Runner(
@@ -159,3 +172,26 @@ def test_the_example_of_a_metric_gives_the_largest_error(here):
     )
     largest = max((model(x) - y).abs().item() for x, y in data)
     assert runner.val()['error/largest'] == pytest.approx(largest)
+
+
+def test_the_example_of_going_back_halves_a_rate_until_it_trains(here):
+    write_examples(DOCS / 'extending.md', here)
+    from my_guard import HalveAfterASpike
+
+    def train(folder, rate, *hooks):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(1, 1, bias=False)
+        runner = Runner(
+            model,
+            folder,
+            loss=torch.nn.MSELoss(),
+            train_dataloader=[(torch.ones(2, 1), torch.ones(2, 1))] * 30,
+            optim_wrapper=dict(optimizer=dict(type='SGD', lr=rate)),
+            train_cfg=dict(max_epochs=1),
+            custom_hooks=list(hooks),
+        )
+        runner.train()
+        return model.weight.item()
+
+    guard = HalveAfterASpike(limit=100)
+    assert train('guarded', 3.6, guard) == train('plain', 0.9) and guard.tries == 1

@@ -1,7 +1,6 @@
 """Custom steps, rules, sinks and registered state, beyond the manual's examples."""
 
 import json
-import time
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from runner_pkg.analysis import Finding, about, rules
 from runner_pkg.errors import RunError
 from runner_pkg.logs.sinks import Sink
 from runner_pkg.loops import PlainStep
-from tests import kit
+from tests import clock, kit
 
 
 class OwnObjective(PlainStep):
@@ -165,14 +164,16 @@ def test_a_sink_hears_the_whole_run_and_its_failure_costs_one_warning(tmp_path):
         lambda run: (1 / 0 for _ in 'a'),
     ],
 )
-def test_a_broken_rule_costs_a_warning_and_no_other_finding(tmp_path, monkeypatch, broken):
+def test_a_broken_rule_costs_a_warning_and_no_other_finding(
+    tmp_path, monkeypatch, fake_clock, broken
+):
     def sound(run):
         return run.finding('mine', 'here', run.train_s / 2, about(run.train_s / 2), 'is lost.', '')
 
     monkeypatch.setitem(rules.RULES, 'broken', broken)
     monkeypatch.setitem(rules.RULES, 'sound', sound)
     runner = kit.train(
-        kit.config(tmp_path), kit.At('after_train_iter', 3, lambda _: time.sleep(0.2))
+        kit.config(tmp_path), kit.At('after_train_iter', 3, lambda _: clock.sleep(0.2))
     )
     result = json.loads((tmp_path / 'diagnosis.json').read_text())
     assert result['state'] == 'finished' and 'mine' in [

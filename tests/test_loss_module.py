@@ -98,22 +98,25 @@ class Judged(nn.Module):
         return nn.functional.cross_entropy(self.judge(scores), labels) + 0.01 * penalty
 
 
-def test_a_part_in_eval_mode_stays_fixed_and_the_log_says_so(tmp_path):
+def test_a_part_in_eval_mode_stays_fixed(tmp_path):
     model = kit.net()
     loss = Judged(model)
     before = loss.judge.weight.clone()
     runner = kit.train(kit.config(tmp_path, model=model, loss=loss))
     assert torch.equal(loss.judge.weight, before) and not loss.judge.training and model.training
-    assert "No optimizer holds the loss's judge.weight, judge.bias." in kit.log_of(runner)
+    assert 'WARNING' not in kit.log_of(runner)
     saved = torch.load(tmp_path / 'epoch_3.pth')['loss_state_dict']
     assert list(saved) == ['judge.weight', 'judge.bias']
 
 
-def test_the_users_optimizer_is_left_as_it_is(tmp_path):
+@pytest.mark.parametrize('trains', [True, False])
+def test_with_the_users_optimizer_the_config_must_say_whether_it_trains(tmp_path, trains):
     model = kit.net()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    runner = kit.train(config(tmp_path, model=model, optim_wrapper=optimizer))
-    assert runner.loss.log_scale == 0 and "holds the loss's log_scale" in kit.log_of(runner)
+    with pytest.raises(ValueError, match='Set train_loss=True'):
+        kit.train(config(tmp_path, model=model, optim_wrapper=optimizer))
+    runner = kit.train(config(tmp_path, model=model, optim_wrapper=optimizer, train_loss=trains))
+    assert (runner.loss.log_scale != 0) == trains
 
 
 def test_a_run_that_did_not_train_it_resumes_that_way(tmp_path):

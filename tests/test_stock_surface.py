@@ -157,13 +157,16 @@ def test_a_subclass_names_its_arguments_and_builds_its_own_optimizer(tmp_path):
         def build_optim_wrapper(self, optim_wrapper):
             return OptimWrapper(torch.optim.SGD(self.model.parameters(), lr=0.5))
 
-        def setup_env(self, env_cfg):
+        def build_logger(self, **options):
             raise AssertionError
 
     runner = Mine.from_cfg(Config(kit.base_model_config(tmp_path)))
     runner.train()
     assert {record['lr'] for record in kit.records(tmp_path)} == {0.5}
-    assert 'Mine.setup_env is never called' in kit.log_of(runner)
+    assert 'Mine.build_logger is never called' in kit.log_of(runner)
+    Mine.register_hooks = Mine.build_logger
+    with pytest.raises(ValueError, match='Mine.register_hooks is never called'):
+        Mine.from_cfg(Config(kit.base_model_config(tmp_path)))
 
 
 def test_a_resume_can_leave_the_optimizer_out(tmp_path):
@@ -237,4 +240,4 @@ def test_a_resume_under_another_schedule_says_what_it_does(tmp_path):
 
     with pytest.raises(kit.Crash):
         kit.train(config(0.5), kit.crash_at(7))
-    assert 'new settings act from here on' in kit.log_of(kit.train(config(0.1)))
+    assert 'lr is 0.001, and was 0.005' in kit.log_of(kit.train(config(0.1)))

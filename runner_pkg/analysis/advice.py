@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from runner_pkg.analysis.lines import Spot, line_of
-from runner_pkg.timeline.record import Site
+from runner_pkg.analysis.lines import Hotspot, line_of
+from runner_pkg.analysis.timeline import Site
 
 
 @dataclass(frozen=True)
@@ -166,22 +166,24 @@ def work_at(site: Site, *, in_loader: bool) -> Work | None:
     return next(found, None) or (_DECODING if is_resize else None)
 
 
-def work_of(spot: Spot, *, in_loader: bool) -> Work | None:
+def work_of(hotspot: Hotspot, *, in_loader: bool) -> Work | None:
     """The kind that takes most of its time, if one does."""
     seconds: defaultdict[Work | None, float] = defaultdict(float)
-    for stack in spot.stacks:
+    for stack in hotspot.stacks:
         seconds[work_at(stack.site, in_loader=in_loader)] += stack.seconds
     return max(seconds, key=seconds.__getitem__)
 
 
-def joined_by_work(spots: Sequence[Spot], *, in_loader: bool) -> list[tuple[Spot, Work | None]]:
-    """One fix mends all spots with the same kind of work, so they are one. Costliest first."""
-    joined: dict[Work | int, tuple[Spot, Work | None]] = {}
-    for spot in spots:
-        work = work_of(spot, in_loader=in_loader)
-        key = work or id(spot)  # a spot of no known kind stays apart
+def joined_by_work(
+    hotspots: Sequence[Hotspot], *, in_loader: bool
+) -> list[tuple[Hotspot, Work | None]]:
+    """One fix mends all hotspots with the same kind of work, so they are one. Costliest first."""
+    joined: dict[Work | int, tuple[Hotspot, Work | None]] = {}
+    for hotspot in hotspots:
+        work = work_of(hotspot, in_loader=in_loader)
+        key = work or id(hotspot)  # a hotspot of no known kind stays apart
         if key in joined:
             first, _ = joined[key]
-            spot = Spot(first.unit, [*first.stacks, *spot.stacks])
-        joined[key] = spot, work
+            hotspot = Hotspot(first.unit, [*first.stacks, *hotspot.stacks])
+        joined[key] = hotspot, work
     return sorted(joined.values(), key=lambda pair: -pair[0].seconds)

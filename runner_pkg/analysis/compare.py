@@ -12,10 +12,10 @@ from runner_pkg.analysis.many.search import FoundRun, Start, find_runs
 from runner_pkg.analysis.many.table import number
 from runner_pkg.analysis.noise import STUDENT_T
 from runner_pkg.analysis.run import Run
+from runner_pkg.analysis.timeline import Sample
 from runner_pkg.analysis.traces.text import format_table, shorten
 from runner_pkg.config.diff import differences
 from runner_pkg.errors import InputError
-from runner_pkg.timeline.record import Sample
 
 FORMAT = 1
 # Two runs of one config differ by more than either varies within itself.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from runner_pkg.analysis.evidence import Evidence
 from runner_pkg.analysis.lines import as_stack, call_of, line_of, scaled_to
-from runner_pkg.timeline.record import Stack
+from runner_pkg.analysis.timeline import Stack
 
 MOST_IN_A_PHASE = 5
 LEAST_SHARE = 0.005

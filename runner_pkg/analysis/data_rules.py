@@ -9,7 +9,7 @@ from runner_pkg.analysis.advice import Work, joined_by_work
 from runner_pkg.analysis.evidence import COMPUTE, SHARED, Evidence, about
 from runner_pkg.analysis.finding import MIN_SPEEDUP, Finding, counted
 from runner_pkg.analysis.line_rules import fix_for
-from runner_pkg.analysis.lines import LEAST_SAMPLES, Spot, passes_through, scaled_to
+from runner_pkg.analysis.lines import LEAST_SAMPLES, Hotspot, passes_through, scaled_to
 from runner_pkg.analysis.rules import rule
 
 HEAVY_SHARE = 0.15  # below this, making a batch is a normal part of a step
@@ -46,7 +46,7 @@ def batch_cost(run: Evidence) -> Batch:
     if run.facts.workers:
         return Batch(cpu_s, blocked_s)
     # The timeline has every batch, the rare slow ones too. The probes only split the cost.
-    if cpu_s + blocked_s < wait_s / 2:
+    if cpu_s + blocked_s <= wait_s / 2:
         usage = run.first.usage  # time spent queueing for a core is no wait on a disk
         cpu_s += (wait_s - cpu_s) * min(1, usage.queued_s / (usage.wall_s or 1))
         return Batch(cpu_s, wait_s - cpu_s)
@@ -54,24 +54,24 @@ def batch_cost(run: Evidence) -> Batch:
     return Batch(wait_s * part, wait_s * (1 - part))
 
 
-def costliest(run: Evidence) -> tuple[Spot | None, Work | None]:
-    """The spot that takes most of a batch. Its seconds are its part of the batch."""
+def costliest(run: Evidence) -> tuple[Hotspot | None, Work | None]:
+    """The hotspot that takes most of a batch. Its seconds are its part of the batch."""
     stacks = run.first.data.stacks if run.first.data else []
     if not run.facts.workers:
         stacks = [s for s in run.inside.stacks if s.phase in LOADING]
     stacks = scaled_to(1.0, [each for each in stacks if not passes_through(each.site, 'importlib')])
     if sum(each.samples for each in stacks) < LEAST_SAMPLES:
         return None, None
-    return next(iter(joined_by_work(run.lines.spots(stacks), in_loader=True)), (None, None))
+    return next(iter(joined_by_work(run.lines.hotspots(stacks), in_loader=True)), (None, None))
 
 
-def culprit(run: Evidence, batch: Batch, spot: Spot | None) -> tuple[str, float]:
+def culprit(run: Evidence, batch: Batch, hotspot: Hotspot | None) -> tuple[str, float]:
     """The function that takes most of a batch, and its part of the batch.
 
-    `spot` is that of `costliest`. An older timeline has no stacks to find one in, but `places`.
+    `hotspot` is that of `costliest`. An older timeline has no stacks to find one in, but `places`.
     """
-    if spot:
-        return spot.where, spot.seconds
+    if hotspot:
+        return hotspot.where, hotspot.seconds
     data = run.first.data
     if not data or not data.places:
         return run.facts.dataset, 1.0
@@ -141,8 +141,8 @@ def data_loading(run: Evidence) -> list[Finding]:
         return _handover(run, batch, spent_s)
     if batch.total_s < 2 * HANDOVER_S and spent_s < 2 * HEAVY_SHARE * run.train_s:
         return []
-    spot, work = costliest(run)
-    where, part = culprit(run, batch, spot)
+    hotspot, work = costliest(run)
+    where, part = culprit(run, batch, hotspot)
     summary = f'goes to waiting for data, {"most" if part > 0.5 else "much"} of it in {where}'
     if data and data.batches:
         doing = 'computes' if batch.is_cpu_bound else 'waits on something outside the CPU'
@@ -155,21 +155,23 @@ def data_loading(run: Evidence) -> list[Finding]:
     )
     if (spent_s * part if by_workers else spent_s) < HEAVY_SHARE * run.train_s:
         return by_workers
-    if by_workers and not spot:
+    if by_workers and not hotspot:
         return by_workers
     fix = (
-        fix_for(run, spot, work, in_loader=True) if spot else f'Make {where.split(" (")[0]} cheap.'
+        fix_for(run, hotspot, work, in_loader=True)
+        if hotspot
+        else f'Make {where.split(" (")[0]} cheap.'
     )
     if facts.iterable:
         fix += ' More workers help only if the dataset divides itself among them.'
     elif not by_workers and batch.total_s >= 2 * HANDOVER_S:
         busy = 'No core is free, so more workers' if batch.is_cpu_bound else 'Workers'
         fix += f' {busy} will not help.'
-    left = (work.left if work else 0.05) if spot else 0.0
+    left = (work.left if work else 0.05) if hotspot else 0.0
     low_s, saving_s, high_s = (
         _saving_if_cheaper(run, batch, part * each) for each in (0.7, 1 - left, 1)
     )
-    savings, site = (low_s, saving_s, high_s), spot.site if spot else None
+    savings, site = (low_s, saving_s, high_s), hotspot.site if hotspot else None
     cheaper = run.finding('data_loading', where, spent_s, savings, summary, fix, at=site)
     return [*cheaper, *by_workers]
 

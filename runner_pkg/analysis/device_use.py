@@ -8,7 +8,7 @@ from runner_pkg.analysis.evidence import COMPUTE, Evidence
 from runner_pkg.analysis.finding import Finding
 from runner_pkg.analysis.lines import line_of, place_of
 from runner_pkg.analysis.rules import rule
-from runner_pkg.timeline.record import LOOP_CODE, Site
+from runner_pkg.analysis.timeline import LOOP_CODE, Site
 
 DEVICE_IS_THE_LIMIT = 0.7
 WAIT_SHARE = 0.1

@@ -12,9 +12,9 @@ from runner_pkg.analysis.finding import Finding, counted, worth_listing
 from runner_pkg.analysis.for_code import in_code
 from runner_pkg.analysis.rules import RULES, apply_rules
 from runner_pkg.analysis.run import Run
-from runner_pkg.filesystem.files import write_json
-from runner_pkg.timeline.record import RankTimeline
-from runner_pkg.timeline.recorder import HOOK
+from runner_pkg.analysis.timeline import RankTimeline
+from runner_pkg.files import OUR_JSON, make_way, write_json
+from runner_pkg.timer import HOOK
 
 # Importing these modules registers their rules.
 _REGISTERED = data_rules, line_rules, rank_rules, step_rules, time_rules
@@ -93,6 +93,7 @@ class Diagnosis:
 
     def save(self, *folders: Path) -> None:
         for folder in folders:
+            make_way(folder / 'diagnosis.json', OUR_JSON)
             write_json(folder / 'diagnosis.json', self.to_json(), indent=True)
 
     def to_json(self) -> dict[str, Any]:

@@ -8,13 +8,14 @@ from typing import Any
 
 from runner_pkg.analysis.finding import Finding
 from runner_pkg.analysis.lines import Lines, call_of, line_of, scaled_to
-from runner_pkg.timeline.record import Call, RankTimeline, Site, Stack
+from runner_pkg.analysis.timeline import Call, RankTimeline, Site, Stack
 
 WAITING = 'waiting_for_ranks'
 # Work that one rank does for all, or that all must finish before any goes on.
 SHARED = ('checkpoint', 'validation')
 COMPUTE = ('forward', 'backward', 'optimizer')
 LEAST_SAVING_S = 0.05
+PAGES_PER_MB, FAULT_S = 256, 4e-6  # a fault takes no longer, even in a virtual machine
 
 
 def own_work(seconds: Mapping[str, float]) -> dict[str, float]:
@@ -100,6 +101,22 @@ class Evidence:
         """
         threads = self.facts.threads if self.on_cpu else 1
         return self.first.usage.queued_s * (2 - 1 / threads)
+
+    @property
+    def faulting_s(self) -> float:
+        """What the steps lost to being given memory again that they had just freed."""
+        usage, series = self.first.usage, self.first.series
+        if not (self.on_cpu and self.facts.frees_memory and series):
+            return 0.0
+        kept_mb = max(sample.memory_mb for sample in series) - series[0].memory_mb
+        # After each fork, all that the process writes to is copied once.
+        forks = (self.first.passes or 0) if self.first.first_steps_s else 0
+        faults = usage.page_faults - (kept_mb + forks * series[-1].memory_mb) * PAGES_PER_MB
+        threads = max(1.0, usage.process_cpu_s / (usage.wall_s or 1))
+        # A loader's faults may be of files that it maps, which no setting spares.
+        if (data := self.first.data) and data.batches and not self.facts.workers:
+            faults -= 1.2 * data.page_faults / data.batches * self.steps
+        return max(0.0, min(usage.system_s, faults * FAULT_S)) / threads
 
     def forward_s(self, calls: Iterable[Call]) -> float:
         """What these calls of the watched step took in the whole run."""

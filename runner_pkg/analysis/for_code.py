@@ -8,6 +8,9 @@ _CALLS = {
     'env_cfg.num_threads': 'torch.set_num_threads({})',
     'env_cfg.gc_freeze': 'gc.freeze() before the loop',
     'env_cfg.gc_threshold': 'gc.set_threshold({})',
+    'env_cfg.keep_freed_memory': (
+        'start Python with MALLOC_TRIM_THRESHOLD_=2147483647 and MALLOC_MMAP_THRESHOLD_=33554432'
+    ),
     'compile.dynamic': 'torch.compile(..., dynamic=True)',
 }
 

@@ -1,4 +1,4 @@
-"""From sampled stacks to spots: the function, loop or line that a user would change."""
+"""From sampled stacks to hotspots: the function, loop or line that a user would change."""
 
 import os
 from collections import defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from runner_pkg.timeline.record import Call, Frame, Site, Stack
+from runner_pkg.analysis.timeline import Call, Frame, Site, Stack
 
 # A transform, dataset, layer or loss. What it calls is reported as part of it.
 _UNITS = ('transform', '__call__', 'forward', '__getitem__', '__getitems__', '__iter__', '__next__')
@@ -19,7 +19,7 @@ def place_of(frame: Frame) -> str:
 
 
 @dataclass(frozen=True)
-class Spot:
+class Hotspot:
     """`unit` is None where no code of the user's or of a model's runs, only torch's or a tool's."""
 
     unit: Frame | None
@@ -95,7 +95,7 @@ def call_of(site: Site) -> str:
 
 class Lines:
     """Groups the stacks of one run. The functions that lead to backward are its training loop, and
-    in those each inner loop or line is a spot of its own."""
+    in those each inner loop or line is a hotspot of its own."""
 
     def __init__(self, stacks: Iterable[Stack]) -> None:
         self._driving: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
@@ -119,11 +119,11 @@ class Lines:
         own = [each for each in frames if each.own]
         return next(iter([*units[-1:], *called[:1], *own[-1:], *frames[:1]]), None)
 
-    def is_random(self, spot: Spot) -> bool:
+    def is_random(self, hotspot: Hotspot) -> bool:
         """The function of the training loop does many things, so there only the line counts."""
-        if spot.unit and self._drives(spot.unit):
-            return any('rand' in line.code for s in spot.stacks if (line := line_of(s.site)))
-        return spot.is_random
+        if hotspot.unit and self._drives(hotspot.unit):
+            return any('rand' in line.code for s in hotspot.stacks if (line := line_of(s.site)))
+        return hotspot.is_random
 
     def key_of(self, site: Site) -> tuple[object, ...]:
         unit = self.unit_of(site)
@@ -133,14 +133,14 @@ class Lines:
             return unit.file, self.inner_loop(unit) or unit.line
         return unit.file, unit.function
 
-    def spots(self, stacks: Iterable[Stack]) -> list[Spot]:
+    def hotspots(self, stacks: Iterable[Stack]) -> list[Hotspot]:
         """Costliest first."""
         groups: defaultdict[tuple[object, ...], list[Stack]] = defaultdict(list)
         for stack in stacks:
             if stack.site.frames or stack.site.call:
                 groups[self.key_of(stack.site)].append(stack)
-        found = [Spot(self.unit_of(each[0].site), each) for each in groups.values()]
-        return sorted(found, key=lambda spot: -spot.seconds)
+        found = [Hotspot(self.unit_of(each[0].site), each) for each in groups.values()]
+        return sorted(found, key=lambda hotspot: -hotspot.seconds)
 
 
 def outside_the_model(site: Site) -> Site:

@@ -6,7 +6,7 @@ from runner_pkg.analysis.data_rules import batch_cost, costliest, culprit
 from runner_pkg.analysis.evidence import WAITING, Evidence, about, own_work
 from runner_pkg.analysis.finding import Finding
 from runner_pkg.analysis.rules import rule
-from runner_pkg.timeline.record import RankTimeline
+from runner_pkg.analysis.timeline import RankTimeline
 
 COMMUNICATION_SHARE = 0.2  # gradient traffic is wanted, up to this
 STRAGGLER_SHARE = 0.1
@@ -31,8 +31,8 @@ def straggler(run: Evidence) -> list[Finding]:
     activity = {'data_wait': 'data loading'}.get(phase, phase.replace(':', ' ').replace('_', ' '))
     if phase == 'data_wait':
         alone = Evidence([slowest])
-        spot, _ = costliest(alone)
-        where, _ = culprit(alone, batch_cost(alone), spot)
+        hotspot, _ = costliest(alone)
+        where, _ = culprit(alone, batch_cost(alone), hotspot)
         activity += f', {where}'
     return run.finding(
         'straggler',

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from typing import TypeVar
 
+import msgspec
 import orjson
 
 from runner_pkg.analysis.evidence import Evidence
 from runner_pkg.analysis.finding import Finding
-from runner_pkg.filesystem.files import jsonable
-from runner_pkg.filesystem.typed_json import from_json
+from runner_pkg.files import jsonable
 from runner_pkg.logs.redact import redact_text
 
 Rule = Callable[[Evidence], Iterable[Finding] | None]
@@ -40,4 +40,4 @@ def _checked(finding: object, name: str) -> Finding:
     if not isinstance(finding, Finding):
         raise TypeError(f'it gave a {type(finding).__name__}, not a Finding')
     content = orjson.dumps(asdict(replace(finding, rule=name)), jsonable)
-    return from_json(Finding, orjson.loads(content))
+    return msgspec.json.decode(content, type=Finding)

@@ -9,15 +9,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from runner_pkg.analysis.finding import Finding
+from runner_pkg.analysis.timeline import FORMAT, RankTimeline
 from runner_pkg.errors import InputError
-from runner_pkg.filesystem.files import read_json
-from runner_pkg.filesystem.lock import is_running
-from runner_pkg.filesystem.typed_json import from_json
+from runner_pkg.files import read_json
+from runner_pkg.logs.lock import is_running
 from runner_pkg.logs.run_info import RunInfo
-from runner_pkg.logs.sinks.json_lines import read_records
+from runner_pkg.logs.sinks.base import Media
+from runner_pkg.logs.sinks.json_lines import read_media, read_records
 from runner_pkg.logs.stored import parse_stored
-from runner_pkg.timeline.record import FORMAT, RankTimeline
 
 
 @dataclass(frozen=True)
@@ -54,14 +56,18 @@ class Run:
 
     def saved_findings(self) -> list[Finding]:
         """Those that the run ended with, if it has ended."""
+        content = read_json(self.folder / 'diagnosis.json')
         try:
-            return from_json(list[Finding], read_json(self.folder / 'diagnosis.json')['findings'])
-        except (TypeError, ValueError, KeyError):
+            return msgspec.convert(content['findings'], list[Finding])
+        except (TypeError, KeyError, msgspec.ValidationError):
             return []
 
     def records(self) -> Iterator[dict[str, Any]]:
         """The log's JSON lines, from the runs that this one continues and then its own."""
         return read_records((self.info or RunInfo()).lineage(self.folder))
+
+    def media(self) -> Iterator[Media]:
+        return read_media((self.info or RunInfo()).lineage(self.folder))
 
 
 def is_work_dir(path: Path) -> bool:

@@ -15,8 +15,8 @@ from runner_pkg.analysis.lines import (
     place_of,
 )
 from runner_pkg.analysis.rules import rule
+from runner_pkg.analysis.timeline import COMPILING, Padding, Site
 from runner_pkg.errors import a_few
-from runner_pkg.timeline.record import COMPILING, Padding, Site
 
 LEAST_SHARE = 0.15
 OPTIMIZER_SHARE = 0.25
@@ -308,6 +308,22 @@ def unfused_optimizer(run: Evidence) -> list[Finding]:
         'tensors.',
         'Use its fused kernel.' if run.facts.optimizer_in_config else 'Build it with fused=True.',
         {'optim_wrapper.optimizer.fused': True} if run.facts.optimizer_in_config else None,
+    )
+
+
+@rule
+def page_faults(run: Evidence) -> list[Finding]:
+    """A tensor of over 32 MB gets pages of its own whatever the setting, so the gain may be low."""
+    spent_s = run.faulting_s
+    return run.finding(
+        'page_faults',
+        "glibc's allocator",
+        spent_s,
+        (0.1 * spent_s, 0.8 * spent_s, 1.2 * spent_s),
+        f'goes to page faults, {run.first.usage.page_faults / max(1, run.steps):,.0f} in a step: '
+        'memory that a step frees goes back to the system, and the next must get it again.',
+        'Keep freed memory in the process, which then holds its peak.',
+        {'env_cfg.keep_freed_memory': True},
     )
 
 

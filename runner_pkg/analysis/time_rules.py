@@ -7,10 +7,10 @@ from dataclasses import replace
 from runner_pkg.analysis.advice import Work, joined_by_work
 from runner_pkg.analysis.evidence import COMPUTE, Evidence, about
 from runner_pkg.analysis.finding import Finding
-from runner_pkg.analysis.lines import Spot, outside_the_model
+from runner_pkg.analysis.lines import Hotspot, outside_the_model
 from runner_pkg.analysis.rules import rule
-from runner_pkg.timeline.record import HookFacts
-from runner_pkg.timeline.recorder import HOOK
+from runner_pkg.analysis.timeline import HookFacts
+from runner_pkg.timer import HOOK
 
 # Validation and checkpoints are wanted. They are findings only above these shares.
 VALIDATION_SHARE = 0.15
@@ -20,12 +20,16 @@ TARGET_SHARE = 0.04
 HOOK_FLOOR_S = 100e-6
 
 
-def _costliest_in(run: Evidence, phase: str) -> tuple[Spot | None, Work | None]:
-    """The spot of the user's that takes over half of that phase, if one does, and its work."""
+def _costliest_in(run: Evidence, phase: str) -> tuple[Hotspot | None, Work | None]:
+    """The hotspot of the user's that takes over half of that phase, if one does, and its work."""
     stacks = run.stacks(phase)
-    for spot, work in joined_by_work(run.lines.spots(stacks), in_loader=False)[:1]:
-        if spot.unit and spot.is_sure and 2 * spot.seconds > sum(s.seconds for s in stacks):
-            return spot, work
+    for hotspot, work in joined_by_work(run.lines.hotspots(stacks), in_loader=False)[:1]:
+        if (
+            hotspot.unit
+            and hotspot.is_sure
+            and 2 * hotspot.seconds > sum(s.seconds for s in stacks)
+        ):
+            return hotspot, work
     return None, None
 
 
@@ -43,10 +47,10 @@ def hooks(run: Evidence) -> list[Finding]:
         fix = f'Remove it{f" ({path})" if path else ""}, run it less often, or make it cheaper.'
         first_step_s = run.first.train.get(phase, 0.0) - run.first.steady.get(phase, 0.0)
         saving_s = seconds + min(first_step_s, seconds / run.steps)
-        spot, work = _costliest_in(run, phase)
-        inside = f', most of it in {spot.where}' if spot else ''
+        hotspot, work = _costliest_in(run, phase)
+        inside = f', most of it in {hotspot.where}' if hotspot else ''
         summary = f'goes to {name}{inside}{f", which {work.what}" if work else ""}.'
-        fix, site = f'{work.fix} Or: {fix}' if work else fix, spot.site if spot else None
+        fix, site = f'{work.fix} Or: {fix}' if work else fix, hotspot.site if hotspot else None
         findings += run.finding('hook', name, seconds, about(saving_s), summary, fix, at=site)
     return findings
 
@@ -69,7 +73,7 @@ def validation(run: Evidence) -> list[Finding]:
         return []
     if facts.script and seconds >= 2 * VALIDATION_SHARE * run.train_s:
         fewer = max(1, round(count * TARGET_SHARE * 2 * (run.train_s - seconds) / seconds))
-        spots = run.lines.spots(
+        hotspots = run.lines.hotspots(
             replace(s, site=outside_the_model(s.site)) for s in run.stacks('validation')
         )
         sites = (each.site for each in run.stacks('validation'))
@@ -77,7 +81,7 @@ def validation(run: Evidence) -> list[Finding]:
         more = ' It generates text: use one beam, or fewer tokens.' if generates else ''
         return run.finding(
             'validation',
-            f'validation, in {spots[0].where}' if spots else 'validation',
+            f'validation, in {hotspots[0].where}' if hotspots else 'validation',
             seconds,
             about(seconds * (1 - fewer / count)),
             f'goes to {count:,} validations.',
@@ -142,12 +146,16 @@ def garbage_collection(run: Evidence) -> list[Finding]:
         return []
     phase = max(by_phase, key=lambda name: by_phase[name])
     where = phase.removeprefix(HOOK)
-    spot, work = _costliest_in(run, 'garbage_collection')
-    if spot:
-        where = spot.where if where in spot.where or phase == where else f'{where}: {spot.where}'
-    origin = where if spot else where.replace('_', ' ')
+    hotspot, work = _costliest_in(run, 'garbage_collection')
+    if hotspot:
+        where = (
+            hotspot.where
+            if where in hotspot.where or phase == where
+            else f'{where}: {hotspot.where}'
+        )
+    origin = where if hotspot else where.replace('_', ' ')
     summary = f"goes to Python's garbage collector, set off mostly in {origin}."
-    site, saving, options = spot.site if spot else None, about(seconds), None
+    site, saving, options = hotspot.site if hotspot else None, about(seconds), None
     if work and work.cause == 'garbage_collection':
         fix = work.fix
     elif run.facts.gc_freeze:

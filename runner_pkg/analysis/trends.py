@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import median
 
-from runner_pkg.timeline.record import Holder, Sample
+from runner_pkg.analysis.timeline import Holder, Sample
 
 SLOWDOWN = 1.5
 GROWTH_MB = 50

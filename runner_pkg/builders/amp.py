@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from mmengine import optim
 
-from runner_pkg.devices.device import Device
+from runner_pkg.distributed.device import Device
 from runner_pkg.errors import ConfigError, suggest
 from runner_pkg.registry import OPTIM_WRAPPERS
 

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from importlib import import_module
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import torch
@@ -14,16 +14,16 @@ from mmengine.runner import LogProcessor, Priority, get_priority
 from torch.utils.data import DataLoader
 
 from runner_pkg import registry
-from runner_pkg.builders import hooks, loops, optim, schedulers
-from runner_pkg.config.keys import KEYS, RETIRED, SECTION_FLAGS, SECTIONS
+from runner_pkg.builders import data, hooks, loops, optim, schedulers
+from runner_pkg.config.keys import KEYS, RETIRED
+from runner_pkg.config.sections import SECTIONS, read_section
 from runner_pkg.config.signatures import arguments_of, check_arguments, find_class, located, mistake
-from runner_pkg.config.values import seconds, type_name, whole_number
+from runner_pkg.config.text import usage_of
+from runner_pkg.config.values import type_name, whole_number
 from runner_pkg.data.skips import Skips
 from runner_pkg.distributed import fsdp_plan
 from runner_pkg.distributed.launch import LAUNCHERS
-from runner_pkg.engine.watchdog import watchdog_settings
 from runner_pkg.errors import ConfigError, nearest, suggest
-from runner_pkg.hooks import SinkHook
 from runner_pkg.state.policy import writes_checkpoints
 
 _LOADER_EXTRAS = ('num_batch_per_epoch', 'disable_subprocess_warning', 'dataset')
@@ -85,6 +85,12 @@ class _Check:
     def warn(self, path: str, message: str) -> None:
         self.warnings.append(str(mistake(self.source, path, message)))
 
+    def idle(self, path: str, message: str) -> None:
+        """Of a setting that is known to do nothing."""
+        if registry.is_our_config(self.settings):
+            raise mistake(self.source, path, message)
+        self.warn(path, message)
+
     def typed(
         self, kind: Registry, value: Any, path: str, *supplied: str, fallback: Any = None
     ) -> None:
@@ -92,9 +98,9 @@ class _Check:
             with self.at(place):
                 check_arguments(find_class(kind, cfg, fallback), cfg, supplied)
 
-    def step(self, value: Any) -> None:
+    def step(self, value: Any, key: str) -> None:
         """A class is given its context; a function, the step and a batch, under any names."""
-        for place, cfg in _each(value, 'custom_step'):
+        for place, cfg in _each(value, key):
             with self.at(place):
                 kind = find_class(registry.STEPS, cfg)
                 given = list(inspect.signature(kind).parameters)[:2]
@@ -105,22 +111,11 @@ class _Check:
         for key, value in settings.items():
             with self.at(key):
                 self._top_level_key(key, value)
-        for path, allowed in SECTIONS.items():
-            section: Any = settings
-            for part in path.split('.'):
-                section = section.get(part) if isinstance(section, Mapping) else None
-            for key in section if isinstance(section, Mapping) else ():
-                if key not in allowed:
-                    raise mistake(self.source, path, f"there is no '{key}'.{suggest(key, allowed)}")
-                if key in SECTION_FLAGS and isinstance(section[key], str):
-                    problem = f'must be True or False, not the text {section[key]!r}.'
-                    raise mistake(self.source, f'{path}.{key}', problem)
-        if (settings.get('auto_scale_lr') or {}).get('enable'):
-            with self.at('auto_scale_lr'):
-                whole_number('base_batch_size', settings['auto_scale_lr'].get('base_batch_size'))
-        seed = (settings.get('randomness') or {}).get('seed')
-        if seed is not None and not (isinstance(seed, Integral) and 0 <= int(seed) < 2**32):
-            raise mistake(self.source, 'randomness.seed', f'{seed!r} is not from 0 to 2**32 - 1.')
+        for key, kind in SECTIONS.items():
+            read_section(kind, settings.get(key), key, self.source)
+        with self.at('skip'):
+            Skips.of(settings.get('skip'))
+        hooks.build_builtin_hooks(settings, self.source)
         if isinstance(settings.get('compile'), Mapping):
             with self.at('compile'):
                 _check_compile(settings['compile'])
@@ -130,16 +125,10 @@ class _Check:
         if cfg and self.settings.get('model_wrapper_cfg'):
             raise mistake(self.source, 'fsdp', 'set either this or model_wrapper_cfg, not both.')
         if cfg == {}:
-            self.warn('fsdp', 'an empty dict turns it off. For the defaults, write fsdp=True.')
+            self.idle('fsdp', 'an empty dict turns it off. For the defaults, write fsdp=True.')
         if isinstance(cfg, Mapping) and cfg.get('mp_policy'):
             with self.at(''):
-                half = fsdp_plan.policy(cfg['mp_policy']).param_dtype == torch.float16
-            if half and 'Amp' not in type_name(self.settings.get('optim_wrapper')):
-                self.warn(
-                    'fsdp.mp_policy',
-                    'in float16 small gradients become 0. Use bfloat16, or scale the loss with '
-                    "optim_wrapper=dict(type='AmpOptimWrapper', dtype='float16', ...).",
-                )
+                fsdp_plan.policy(cfg['mp_policy'])
 
     def _top_level_key(self, key: str, value: Any) -> None:
         if value is None:
@@ -152,25 +141,19 @@ class _Check:
             unset = [each for each in KEYS if each not in self.settings]
             match = nearest(key, unset, cutoff=0.88)
             imported = inspect.isclass(value) or inspect.isroutine(value) or inspect.ismodule(value)
-            if match and not imported and isinstance(value, (*KEYS[match], Mapping)):
-                self.warn('', f"nothing reads '{key}'. Did you mean '{match}'?")
+            is_alike = match and not imported and isinstance(value, (*KEYS[match], Mapping))
+            usage = getattr(self.settings, 'usage', None) or usage_of(self.settings)
+            if is_alike and not usage.is_read(key, self.settings):
+                self.idle('', f"nothing reads '{key}'. Did you mean '{match}'?")
         elif not isinstance(value, KEYS[key]):
             wanted = ' or '.join(_KIND_NAMES[kind] for kind in KEYS[key] if kind in _KIND_NAMES)
             example = f' Write {key}=[dict(type=...)].' if key == 'custom_hooks' else ''
             got = 'dict' if isinstance(value, Mapping) else type(value).__name__
             raise ConfigError(f'must be {wanted}, not a {got}.{example}')
-        elif key == 'max_time' or (key == 'explain' and not isinstance(value, bool)):
-            seconds(key, value)
-        elif key == 'skip':
-            Skips.of(self.settings[key])
-        elif key == 'skip_bad' and value is not False:
-            whole_number(key, value, 0)
         elif key == 'micro_batch_size' and value != 'auto':
             if isinstance(value, str):
                 raise ConfigError(f"must be a number or 'auto', not {value!r}.")
             whole_number(key, value)
-        elif key == 'watchdog':
-            watchdog_settings(value)
         elif key == 'launcher' and value not in LAUNCHERS:
             raise ConfigError(f"there is no launcher '{value}'.{suggest(str(value), LAUNCHERS)}")
         elif key == 'log_level' and not isinstance(value, int):
@@ -191,10 +174,11 @@ class _Check:
                 hook = find_class(registry.HOOKS, cfg)
                 check_arguments(hook, cfg, ['priority'])
                 _check_priority(cfg.get('priority', 'NORMAL'))
-            if isinstance(hook, type) and issubclass(hook, SinkHook):
+            if getattr(hook, 'takes_a_sink', False):
                 self.typed(registry.SINKS, cfg.get('sink'), f'{path}.sink')
             if writes_checkpoints(hook) and not by_epoch and _counts_epochs(hook, cfg):
-                self.warn(
+                is_idle = isinstance(cfg.get('interval'), int) and cfg['interval'] > 0
+                (self.idle if is_idle else self.warn)(
                     path,
                     'its interval counts epochs, but the run counts iterations, so it saves only '
                     'at the end. Set by_epoch=False.',
@@ -208,7 +192,7 @@ class _Check:
         """Other trainers count such an interval in steps. Other packages' configs inherit many."""
         train_cfg, interval = self.settings.get('train_cfg'), cfg.get(key)
         epochs = train_cfg.get('max_epochs') if isinstance(train_cfg, Mapping) else None
-        is_ours = scope_of(self.settings) == registry.SCOPE and not has_no_scope(self.settings)
+        is_ours = registry.is_our_config(self.settings)
         if is_ours and isinstance(epochs, int) and isinstance(interval, int) and interval > epochs:
             self.warn(
                 path,
@@ -246,10 +230,13 @@ class _Check:
         if not holds_metrics or (
             'type' in cfg and not registry.lookup(registry.EVALUATOR, cfg['type'])
         ):
-            self.typed(registry.METRICS, cfg, path)
+            for place, metric in _each(cfg, path):
+                with self.at(place):
+                    kind = find_class(registry.METRICS, metric)
+                    check_arguments(kind, metric, data.given_to_a_metric(kind))
 
     def _loader(self, cfg: Any, path: str) -> None:
-        if not isinstance(cfg, Mapping):
+        if not isinstance(cfg, Mapping) or registry.TARGET in cfg:
             return
         with self.at(path):
             check_arguments(DataLoader, cfg, _LOADER_EXTRAS)
@@ -289,9 +276,9 @@ class _Check:
         self._clipping_and_groups(cfg, path)
         optimizer = cfg.get('optimizer')
         self.typed(registry.OPTIMIZERS, optimizer, f'{path}.optimizer', 'params', 'model_or_params')
-        rate = optimizer.get('lr') if isinstance(optimizer, Mapping) else None
-        if rate is not None and not isinstance(rate, Real | torch.Tensor):
-            raise mistake(self.source, f'{path}.optimizer.lr', f'{rate!r} is no number.')
+        for place, member in _each(optimizer, f'{path}.optimizer'):
+            if not isinstance(rate := member.get('lr'), Real | torch.Tensor | None):
+                raise mistake(self.source, f'{place}.lr', f'{rate!r} is no number.')
 
     def _clipping_and_groups(self, cfg: Mapping[str, Any], home: str) -> None:
         for path, clip in _each(cfg.get('clip_grad'), f'{home}.clip_grad'):
@@ -303,7 +290,7 @@ class _Check:
         groups = cfg.get('paramwise_cfg') if 'constructor' not in cfg else None
         for key in groups if isinstance(groups, Mapping) else ():
             if key not in _PARAMWISE:
-                self.warn(
+                self.idle(
                     f'{home}.paramwise_cfg',
                     f"nothing reads '{key}'.{suggest(key, _PARAMWISE)}",
                 )
@@ -318,7 +305,7 @@ class _Check:
                 check_arguments(find_class(registry.PARAM_SCHEDULERS, cfg), cfg, supplied)
         by_epoch = cfg.get('by_epoch', not torchs) and not cfg.get('convert_to_iter_based')
         if by_epoch and not self._by_epoch() and 'Plateau' not in type_name(cfg):
-            self.warn(
+            self.idle(
                 path,
                 'it steps once an epoch, but the run counts iterations, so it never moves. '
                 'Set by_epoch=False, and give its periods in steps.',
@@ -343,7 +330,8 @@ class _Check:
             supplied = ['data_preprocessor'] if get('data_preprocessor') else []
             self.typed(registry.MODELS, get('model'), 'model', *supplied, fallback=torch.nn)
         self.typed(registry.MODELS, get('loss'), 'loss', fallback=torch.nn)
-        self.step(get('custom_step'))
+        for key in ('custom_step', 'eval_step'):
+            self.step(get(key), key)
         for path, cfg in _each(get('log_processor'), 'log_processor'):
             self.typed(registry.LOG_PROCESSORS, {'type': LogProcessor, **cfg}, path)
         for path, cfg in _each(get('visualizer'), 'visualizer'):

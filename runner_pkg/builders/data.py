@@ -4,6 +4,8 @@ import inspect
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
+from importlib.util import find_spec
+from pkgutil import resolve_name
 from typing import Any
 
 from mmengine.dataset import DefaultSampler, pseudo_collate, worker_init_fn
@@ -13,15 +15,18 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from runner_pkg.compat.loaders import first_samples
 from runner_pkg.config.signatures import arguments_in, arguments_of, find_class
-from runner_pkg.devices.device import has_accelerator
 from runner_pkg.distributed import comm
+from runner_pkg.distributed.device import has_accelerator
 from runner_pkg.errors import ConfigError
+from runner_pkg.evaluation.function_metric import FunctionMetric
 from runner_pkg.registry import (
     DATA_SAMPLERS,
     DATASETS,
     EVALUATOR,
     FUNCTIONS,
     METRICS,
+    TARGET,
+    instantiate,
     lookup,
     resolved,
 )
@@ -38,6 +43,8 @@ def build_loader(
     """`plain` says that the model takes stacked tensors, and has no data preprocessor."""
     if not isinstance(cfg, Mapping):
         return cfg
+    if TARGET in cfg:
+        return instantiate(cfg)
     options = {key: value for key, value in cfg.items() if key != '_scope_'}
     if options.get('dataset') is None:
         raise ConfigError("'dataset' is missing.")
@@ -49,7 +56,8 @@ def build_loader(
         options.pop('pin_memory', None)
     quiet = options.pop('disable_subprocess_warning', False)
     own_init = options.get('worker_init_fn')
-    if own_init or seed is None:
+    # mmengine's function would give a stream's workers the same seeds in every pass.
+    if own_init or seed is None or isinstance(dataset, IterableDataset):
         options['worker_init_fn'] = _function(own_init)
     else:
         count = options.get('num_workers', 0)
@@ -75,7 +83,7 @@ def build_loader(
         raise ConfigError('an iterable dataset orders itself, so it takes no sampler or shuffle.')
     with warnings.catch_warnings():  # the diagnosis says so, if there are too many workers
         warnings.filterwarnings('ignore', message='This DataLoader will create')
-        return _loader_class(dataset, options)(dataset, **options)
+        return (_loader_class(dataset, options) if training else DataLoader)(dataset, **options)
 
 
 def build_dataloader(dataloader: Any, seed: int | None = None, diff_rank_seed: bool = False) -> Any:
@@ -159,16 +167,9 @@ def _function(cfg: Any) -> Any:
 def _loader_class(dataset: Any, options: dict[str, Any]) -> Any:
     """Only torchdata's loader can collect the state of an iterable dataset from workers."""
     stateful = isinstance(dataset, IterableDataset) and hasattr(dataset, 'state_dict')
-    if not (stateful and options.get('num_workers')):
-        return DataLoader
-    try:
-        from torchdata.stateful_dataloader import StatefulDataLoader
-    except ImportError:
-        raise ConfigError(
-            'an iterable dataset with state_dict() needs torchdata to resume from workers: '
-            'pip install torchdata, or set num_workers=0.'
-        ) from None
-    return StatefulDataLoader
+    if stateful and options.get('num_workers') and find_spec('torchdata'):
+        return resolve_name('torchdata.stateful_dataloader.StatefulDataLoader')
+    return DataLoader
 
 
 def build_evaluator(cfg: Any) -> Any:
@@ -186,17 +187,31 @@ def _is_torchmetric(metric: Any) -> bool:
     return any(kind.__module__.startswith('torchmetrics.') for kind in type(metric).__mro__)
 
 
+def given_to_a_metric(kind: Any) -> list[str]:
+    """The names of the two lists, if it is a function of the predictions and the targets."""
+    return arguments_of(kind)[1][:2] if inspect.isfunction(kind) else []
+
+
 def _metrics(cfg: Any) -> list[Any]:
     metrics = []
     for metric in cfg if isinstance(cfg, list | tuple) else [] if cfg is None else [cfg]:
         if isinstance(metric, dict):
-            metric = METRICS.build(resolved(METRICS, metric))
+            metric = resolved(METRICS, metric)
+            lists = given_to_a_metric(metric['type'])
+            if len(lists) == 2 and metric.keys().isdisjoint(lists):
+                metric = partial(metric['type'], **arguments_in(metric))
+            else:
+                metric = METRICS.build(metric)
         if _is_torchmetric(metric):
             metric = METRICS.build({'type': 'runner_pkg.TorchMetric', 'metric': metric})
-        if inspect.isroutine(metric):
+        elif inspect.isroutine(metric) or isinstance(metric, partial):
+            metric = FunctionMetric(metric)
+        if isinstance(metric, type):
+            raise ConfigError(f'{metric.__name__} is a class. Write {metric.__name__}(...).')
+        if not (hasattr(metric, 'process') and hasattr(metric, 'evaluate')):
             raise ConfigError(
-                f'{metric.__name__} is a function. A metric is a torchmetrics object, or a '
-                "subclass of mmengine's BaseMetric with `process` and `compute_metrics`."
+                f'{type(metric).__name__} is no metric. Give one of torchmetrics, a subclass of '
+                "mmengine's BaseMetric, or a function (preds, targets) that returns a dict."
             )
         metrics.append(metric)
     return metrics

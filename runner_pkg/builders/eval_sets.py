@@ -1,10 +1,9 @@
 """Several sets in `val_dataloader` or `test_dataloader`, and the evaluator of each."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader
-
+from runner_pkg.config.samples import is_loader
 from runner_pkg.errors import ConfigError, suggest
 
 
@@ -18,10 +17,6 @@ class SetConfig(NamedTuple):
     evaluator_path: str
 
 
-def _is_loader(value: object) -> bool:
-    return isinstance(value, DataLoader) or (isinstance(value, Mapping) and 'dataset' in value)
-
-
 def only_set(settings: Mapping[str, Any], phase: str) -> SetConfig:
     loader, evaluator = f'{phase}_dataloader', f'{phase}_evaluator'
     return SetConfig('', settings.get(loader), loader, settings.get(evaluator), evaluator)
@@ -31,7 +26,7 @@ def sets_in(settings: Mapping[str, Any], phase: str) -> list[SetConfig]:
     """A list of anything but loaders is one set: its batches."""
     whole = only_set(settings, phase)
     loaders, evaluators = whole.loader, whole.evaluator
-    if isinstance(loaders, Mapping) and not _is_loader(loaders):
+    if isinstance(loaders, Mapping) and not is_loader(loaders):
         places = {name: (f'{name}/', f'.{name}') for name in loaders}
         own = isinstance(evaluators, Mapping) and not evaluators.keys() & {'type', 'metrics'}
     elif isinstance(loaders, list | tuple):
@@ -39,7 +34,8 @@ def sets_in(settings: Mapping[str, Any], phase: str) -> list[SetConfig]:
         own = isinstance(evaluators, list | tuple)
     else:
         return [whole]
-    if not places or not all(_is_loader(loaders[key]) for key in places):
+    is_a_set = _is_a_named_set if isinstance(loaders, Mapping) else is_loader
+    if not places or not all(is_a_set(loaders[key]) for key in places):
         return [whole]
     if own:
         evaluators = _one_for_each(evaluators, list(places))
@@ -53,6 +49,12 @@ def sets_in(settings: Mapping[str, Any], phase: str) -> list[SetConfig]:
         )
         for key, (prefix, place) in places.items()
     ]
+
+
+def _is_a_named_set(value: object) -> bool:
+    return is_loader(value) or (
+        isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+    )
 
 
 def _one_for_each(evaluators: Any, keys: list[Any]) -> Mapping[Any, Any]:

@@ -7,19 +7,22 @@ from torch import nn
 
 from runner_pkg.compat.modules import NORM_LAYERS
 from runner_pkg.errors import a_few, suggest
-from runner_pkg.models.learner import Learner
+from runner_pkg.loops.train_module import TrainModule
 
 
-def check_custom_keys(cfg: object, learner: Learner) -> list[str]:
-    """mmengine gives a parameter the longest key that is a part of its path, and no other rule."""
+def check_custom_keys(cfg: object, train_module: TrainModule) -> tuple[list[str], list[str]]:
+    """What to say of the keys that match nothing, and of those that undo `norm_decay_mult`.
+
+    mmengine gives a parameter the longest key that is a part of its path, and no other rule.
+    """
     if not isinstance(cfg, Mapping) or cfg.get('constructor') or not cfg.get('paramwise_cfg'):
-        return []
+        return [], []
     rules: Mapping[str, Any] = cfg['paramwise_cfg']
     keys = sorted(sorted(rules.get('custom_keys') or ()), key=len, reverse=True)
     decays = isinstance(cfg.get('optimizer'), Mapping) and cfg['optimizer'].get('weight_decay')
-    layers = dict(learner.module.named_modules(remove_duplicate=False))
-    if isinstance(learner.loss, nn.Module):
-        layers.update(learner.loss.named_modules(prefix='loss'))
+    layers = dict(train_module.module.named_modules(remove_duplicate=False))
+    if isinstance(train_module.loss, nn.Module):
+        layers.update(train_module.loss.named_modules(prefix='loss'))
     matched: set[str] = set()
     decayed_norms: dict[str, list[str]] = {}
     for path, layer in layers.items():
@@ -28,7 +31,8 @@ def check_custom_keys(cfg: object, learner: Learner) -> list[str]:
             matched.update(matching)
             if matching and parameter.requires_grad and isinstance(layer, NORM_LAYERS):
                 decayed_norms.setdefault(matching[0], []).append(f'{path}.{name}')
-    warnings = [
+    warnings: list[str] = []
+    idle = [
         f"custom_keys: no parameter has '{key}' in its path.{suggest(key, filter(None, layers))}"
         for key in keys
         if key not in matched
@@ -40,4 +44,4 @@ def check_custom_keys(cfg: object, learner: Learner) -> list[str]:
                 f"custom_keys: '{key}' cancels norm_decay_mult for {a_few(paths)}. Give each such "
                 f'path a key of its own, with decay_mult={wanted}.'
             )
-    return warnings
+    return idle, warnings

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from fnmatch import fnmatchcase
-from types import MethodType
 from typing import Any
 
 import torch
@@ -11,17 +9,18 @@ from mmengine.logging import MMLogger
 from mmengine.model import is_model_wrapper
 from torch import nn
 
-from runner_pkg.builders.optim import has_several_optimizers
+from runner_pkg.builders.optim import has_several_optimizers, optimizers_in
 from runner_pkg.compat import private
 from runner_pkg.compat.deferred import Tape
+from runner_pkg.compat.modules import keep_in_eval_mode
 from runner_pkg.config.settings import Settings
 from runner_pkg.config.signatures import find_class, located, mistake
-from runner_pkg.devices import rng
-from runner_pkg.distributed import fsdp, wrappers
+from runner_pkg.distributed import fsdp, rng, wrappers
 from runner_pkg.distributed.batch_norm import unsynchronised
-from runner_pkg.errors import ConfigError, suggest
-from runner_pkg.models.learner import Learner
-from runner_pkg.models.preparation import initialise
+from runner_pkg.errors import ConfigError
+from runner_pkg.loops.patterns import matching
+from runner_pkg.loops.preparation import initialise
+from runner_pkg.loops.train_module import TrainModule
 from runner_pkg.registry import MODELS, resolved
 
 Builder = Callable[[Any], Any]
@@ -58,88 +57,85 @@ def build_model(
     return model
 
 
-def _stay_in_eval(module: nn.Module, mode: bool = True) -> nn.Module:
-    return type(module).train(module, False)
-
-
-def freeze(model: nn.Module, patterns: Any) -> None:
-    """Each pattern is the path of a layer or of a parameter, and may hold `*`."""
-    modules = dict(model.named_modules())
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        layers = [module for name, module in modules.items() if name and fnmatchcase(name, pattern)]
-        single = [each for name, each in parameters.items() if fnmatchcase(name, pattern)]
-        if not layers and not single:
-            names = filter(None, [*modules, *parameters])
-            raise ConfigError(f"the model has no layer '{pattern}'.{suggest(pattern, names)}")
-        for each in (*layers, *single):
-            each.requires_grad_(False)
-        for module in (inner for layer in layers for inner in layer.modules()):
-            if getattr(module, 'track_running_stats', False):
-                # Through __dict__ and a plain function, so that a copy of the model keeps it.
-                vars(module)['train'] = MethodType(_stay_in_eval, module)
-                module.eval()
-    if not any(parameter.requires_grad for parameter in parameters.values()):
+def freeze(model: nn.Module, patterns: Any) -> set[str]:
+    """Returns the names of the parameters that the patterns take in."""
+    layers, frozen = matching(model, patterns)
+    for parameter in frozen.values():
+        parameter.requires_grad_(False)
+    for block in layers:  # the outermost comes last
+        for layer in block.modules():
+            if getattr(layer, 'track_running_stats', False) and layer in layers:
+                keep_in_eval_mode(layer, block)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ConfigError('it freezes every parameter, which leaves nothing to train.')
+    return set(frozen)
 
 
-def build_learner(
+def build_train_module(
     settings: Settings, device: torch.device, *, distributed: bool, build: Builder = build_module
-) -> Learner:
+) -> TrainModule:
     """The model and the loss, with the layers that `freeze` names frozen."""
-    for_sharding = distributed and settings.get('fsdp') and isinstance(settings['model'], Mapping)
-    if not (for_sharding and fsdp.options_of(settings).get('defer', True) and private.STAND_INS):
-        return _learner(settings, device, distributed, build, nullcontext())
+    defers = distributed and settings.fsdp and settings.fsdp.defer
+    if not (defers and isinstance(settings['model'], Mapping) and private.STAND_INS):
+        return _train_module(settings, device, distributed, build, nullcontext())
     generators = rng.capture(device)
     try:
-        return _learner(settings, device, distributed, build, Tape())
+        return _train_module(settings, device, distributed, build, Tape())
     except Exception as error:
         reason = str(error).strip().split('\n')[0]
     rng.restore(generators, device)
-    learner = _learner(settings, device, distributed, build, nullcontext())
+    train_module = _train_module(settings, device, distributed, build, nullcontext())
     MMLogger.get_current_instance().warning(
         f'fsdp: each rank has built the whole model on the host, since without memory that failed '
         f'({reason:.200}). fsdp=dict(defer=False) asks for this.'
     )
-    return learner
+    return train_module
 
 
-def _learner(
+def _train_module(
     settings: Settings,
     device: torch.device,
     distributed: bool,
     build: Builder,
     building: AbstractContextManager[Any],
-) -> Learner:
+) -> TrainModule:
     with settings.at('model'), building:
         model = build_model(settings, device, alone=not distributed, build=build)
     with settings.at('loss'):
         loss = build_module(settings.get('loss'))
-        learner = Learner(model, device, loss.to(device) if hasattr(loss, 'to') else loss)
-        if loss is not None and learner.has_own_step and not settings.get('custom_step'):
-            raise ConfigError(f'{type(learner.module).__name__}.train_step makes its own loss.')
+        train_module = TrainModule(model, device, loss.to(device) if hasattr(loss, 'to') else loss)
+        if loss is not None and train_module.has_own_step and not settings.get('custom_step'):
+            raise ConfigError(
+                f'{type(train_module.module).__name__}.train_step makes its own loss.'
+            )
     if settings.get('freeze'):
         with settings.at('freeze'):
-            freeze(learner.module, settings['freeze'])
-    if distributed and settings.get('fsdp') and learner.model is learner.module:
+            train_module.frozen = freeze(train_module.module, settings['freeze'])
+    if distributed and settings.fsdp and train_module.model is train_module.module:
         initialise(model)  # it cannot work on shards
-        learner.shards_gradients = fsdp.shards_gradients(settings)
-    return learner
+        train_module.shards_gradients = settings.fsdp.shards_gradients
+    return train_module
 
 
-def distribute(learner: Learner, settings: Settings) -> None:
+def distribute(train_module: TrainModule, settings: Settings) -> None:
     """Put DDP or FSDP around the model, unless the user has."""
-    if has_several_optimizers(settings.get('optim_wrapper')) and not learner.has_own_step:
+    if has_several_optimizers(settings.get('optim_wrapper')) and not train_module.has_own_step:
         # Its step calls the model's parts one by one, past DDP, so updates average the gradients.
         if settings.get('fsdp'):
             raise mistake(
                 settings.source, 'fsdp', 'it cannot shard a model with several optimizers.'
             )
-        wrappers.broadcast_state(learner.module)
+        wrappers.broadcast_state(train_module.module)
     elif settings.get('micro_batch_size'):  # the same, since each rank takes its own passes
-        wrappers.broadcast_state(learner.module)
-    elif learner.model is learner.module:
+        wrappers.broadcast_state(train_module.module)
+    elif train_module.model is train_module.module:
+        optimizers = optimizers_in(settings.get('optim_wrapper'))
+        names = {value: name for name, value in train_module.model.named_parameters() if optimizers}
         with located(settings.source, ''):
-            learner.model = wrappers.wrap(learner.model, learner.device, settings)
-    if isinstance(learner.loss, nn.Module):
-        wrappers.broadcast_state(learner.loss)
+            train_module.model = wrappers.wrap(
+                train_module.model, train_module.device, settings, settings.fsdp
+            )
+        for optimizer in optimizers if fsdp.is_sharded(train_module.model) else ():
+            fsdp.point_at_shards(optimizer, names, train_module.model)
+    if isinstance(train_module.loss, nn.Module):
+        wrappers.broadcast_state(train_module.loss)

@@ -1,82 +1,50 @@
 """The optimizer and its wrapper."""
 
 import inspect
-import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from mmengine.logging import MessageHub
 from mmengine.optim import (
     BaseOptimWrapper,
-    DefaultOptimWrapperConstructor,
     OptimWrapper,
     OptimWrapperDict,
     build_optim_wrapper,
 )
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from runner_pkg.compat.optim import clip_without_sync, wrappers_of
+from runner_pkg.builders.optimizer_list import build_combined
+from runner_pkg.compat.modules import uncompiled
+from runner_pkg.compat.optim import Scheduler, clip_without_sync, wrappers_of
 from runner_pkg.config.signatures import arguments_in
 from runner_pkg.config.text import copy_tree
 from runner_pkg.config.values import type_name
-from runner_pkg.distributed.fsdp import is_sharded
 from runner_pkg.distributed.wrappers import unwrap
-from runner_pkg.errors import ConfigError, a_few, suggest
-from runner_pkg.models.learner import Learner
-from runner_pkg.models.loss import LOSS_GROUP, loss_parameters, loss_parameters_in
+from runner_pkg.errors import ConfigError, suggest
+from runner_pkg.loops.train_module import TrainModule
 from runner_pkg.registry import OPTIM_WRAPPERS, OPTIMIZERS, resolved
 
+SchedulerCfg: TypeAlias = Mapping[str, Any] | LRScheduler | Scheduler
 
-def build_wrapper(cfg: Any, learner: Learner, hub: MessageHub) -> OptimWrapper:
-    built = _wrapper(copy_tree(cfg), learner.model)
-    if isinstance(cfg, Mapping) and isinstance(cfg.get('optimizer'), Mapping):
-        _add_loss_groups(built, cfg, learner)
+
+def build_wrapper(cfg: Any, train_module: TrainModule, hub: MessageHub) -> OptimWrapper:
+    built = _wrapper(copy_tree(cfg), train_module.model, train_module.loss)
     for wrapper in wrappers_of(built):
         wrapper.message_hub = hub  # one that the user made was bound to an earlier hub
         clip_without_sync(wrapper)
     return built
 
 
-def _add_loss_groups(wrapper: OptimWrapper, cfg: Mapping[str, Any], learner: Learner) -> None:
-    """Have the optimizer train the loss's parameters too, except in a part of the loss that is in
-    eval mode, such as a perceptual network."""
-    if not isinstance(learner.loss, nn.Module) or isinstance(wrapper, OptimWrapperDict):
-        return
-    training = [module for module in learner.loss.modules() if module.training]
-    wanted = {each for module in training for each in module.parameters(recurse=False)}
-    parameters = [each for each in loss_parameters(learner).values() if each in wanted]
-    groups: list[dict[str, Any]] = [{'params': parameters}] if parameters else []
-    if parameters and cfg.get('paramwise_cfg') and 'constructor' not in cfg:
-        # A group for each, under its path with `loss.` in front, as `custom_keys` expects.
-        rules = DefaultOptimWrapperConstructor(
-            {'optimizer': cfg['optimizer']}, cfg['paramwise_cfg']
-        )
-        every: list[dict[str, Any]] = []
-        rules.add_params(every, learner.loss, prefix='loss')
-        groups = [group for group in every if group['params'][0] in set(parameters)]
-    if groups and is_sharded(learner.model) and cfg.get('clip_grad'):
-        raise ConfigError(
-            "under fsdp, clip_grad cannot take in the loss's parameters. Move the loss into the "
-            'model, or leave clip_grad out.'
-        )
-    for group in groups:
-        wrapper.optimizer.add_param_group({**group, LOSS_GROUP: True})
-
-
-def say_what_the_loss_learns(learner: Learner, logger: logging.Logger) -> None:
-    parameters = loss_parameters(learner)
-    held = {each for wrapper in learner.wrappers for each in loss_parameters_in(wrapper, learner)}
-    trained = [name for name, parameter in parameters.items() if parameter in held]
-    left = [name for name in parameters if name not in trained]
-    if trained:
-        logger.info(f"The loss's parameters are trained too: {a_few(trained)}.")
-    if left:
-        logger.warning(
-            f"No optimizer holds the loss's {a_few(left)}. To train them, give them to your own "
-            "optimizer, or with the config's leave them out of eval mode. To keep them fixed, "
-            'call requires_grad_(False) on them.'
-        )
+def optimizers_in(cfg: object) -> list[Optimizer]:
+    """Those that the user has built, in any form of `optim_wrapper`."""
+    if isinstance(cfg, Mapping | OptimWrapperDict):
+        return [optimizer for value in cfg.values() for optimizer in optimizers_in(value)]
+    if isinstance(cfg, list | tuple):
+        return [optimizer for member in cfg for optimizer in optimizers_in(member)]
+    found = cfg.optimizer if isinstance(cfg, BaseOptimWrapper) else cfg
+    return [found] if isinstance(found, Optimizer) else []
 
 
 def has_several_optimizers(cfg: object) -> bool:
@@ -104,11 +72,13 @@ def _wrapper_of_part(name: str, cfg: Any, model: nn.Module) -> OptimWrapper:
     return _wrapper(cfg, parts.get(name, model))
 
 
-def _wrapper(cfg: Any, model: nn.Module) -> OptimWrapper:
+def _wrapper(cfg: Any, model: nn.Module, loss: object = None) -> OptimWrapper:
     if isinstance(cfg, BaseOptimWrapper):
         return cfg
     if isinstance(cfg, Optimizer):
         return OptimWrapper(cfg)
+    if isinstance(cfg, list | tuple):
+        cfg = {'optimizer': cfg}
     if not isinstance(cfg, Mapping):
         raise ConfigError(f'must be a dict, an optimizer or an OptimWrapper, not {cfg!r:.40}.')
     if has_several_optimizers(cfg):
@@ -123,8 +93,20 @@ def _wrapper(cfg: Any, model: nn.Module) -> OptimWrapper:
         return build_optim_wrapper(model, cfg)
     # Without the optimizer, which a wrapper of the user's own would otherwise get built too soon.
     cfg = resolved(OPTIM_WRAPPERS, {'type': 'OptimWrapper', **cfg, 'optimizer': None})
+    if isinstance(optimizer, list | tuple):
+        has_configs = any(isinstance(member, Mapping) for member in optimizer)
+        rules = cfg.pop('paramwise_cfg', None) if has_configs else None
+        combined = build_combined(optimizer, uncompiled(unwrap(model)), rules, loss)
+        wrapper = OPTIM_WRAPPERS.build({**cfg, 'optimizer': combined})
+        wrapper.base_param_settings = None  # they have no rate in common
+        return wrapper
     if isinstance(optimizer, Optimizer):
         return OPTIM_WRAPPERS.build({**cfg, 'optimizer': optimizer})
+    if isinstance(optimizer, Mapping) and 'params' in optimizer:
+        raise ConfigError(
+            "optimizer: 'params' divides the model among a list of optimizers. To train only "
+            'some parameters, freeze the others.'
+        )
     optimizer = resolved(OPTIMIZERS, optimizer)
     takes_the_model = 'model_or_params' in inspect.signature(optimizer['type']).parameters
     if takes_the_model and not (cfg.get('paramwise_cfg') or cfg.get('constructor')):

@@ -5,21 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from mmengine.logging import MMLogger
-from torch.utils.data import RandomSampler
 
 from runner_pkg.builders.data import build_loader
 from runner_pkg.builders.eval_sets import sets_in
 from runner_pkg.config.settings import Settings
-from runner_pkg.data.seeking import sampler_of
-from runner_pkg.data.sharding import sharded
+from runner_pkg.data.in_order import PredictionPlan, plan_prediction
 from runner_pkg.distributed import comm
 from runner_pkg.distributed.fsdp import is_sharded
 from runner_pkg.errors import ConfigError, InputError
-from runner_pkg.filesystem.outputs import make_folder
-from runner_pkg.models.learner import Learner
+from runner_pkg.files import make_folder
+from runner_pkg.loops.train_module import TrainModule
 
 
-def build_predict_loader(given: Any, settings: Settings, learner: Learner, seed: int) -> Any:
+def build_prediction_plan(
+    given: Any, settings: Settings, train_module: TrainModule, seed: int
+) -> PredictionPlan:
     cfg = settings.get('predict_dataloader') if given is None else given
     logger = MMLogger.get_current_instance()
     if cfg is None and settings.get('test_dataloader') is not None:
@@ -31,16 +31,11 @@ def build_predict_loader(given: Any, settings: Settings, learner: Learner, seed:
         cfg = sets[0].loader
     if cfg is None:
         raise settings.missing('predict_dataloader', 'With no test_dataloader, predict()')
-    if is_sharded(learner.model):
+    if is_sharded(train_module.model):
         raise ConfigError('fsdp: predict() needs the whole model on each rank. Set fsdp=False.')
     with settings.at('predict_dataloader'):
-        loader = build_loader(cfg, seed, training=False, plain=not learner.has_own_step)
-        sampler = sampler_of(loader)
-        if isinstance(sampler, RandomSampler) or getattr(sampler, 'shuffle', False):
-            logger.warning("predict(): the loader shuffles, so `index` is not the dataset's.")
-        if getattr(loader, 'drop_last', False):
-            logger.warning('predict(): with drop_last, a short last batch gets no predictions.')
-        return sharded(loader, seed, training=False)
+        loader = build_loader(cfg, seed, training=False, plain=not train_module.has_own_step)
+        return plan_prediction(loader)
 
 
 def predictions_path(output: str | os.PathLike[str] | None, run_folder: Path) -> Path:

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from runner_pkg.errors import InputError
-from runner_pkg.scripts.session import diagnose
+from runner_pkg.profiling.scripts.session import diagnose
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

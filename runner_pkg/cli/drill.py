@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from runner_pkg.trials.drill import drill
+    from runner_pkg.cli.trials.drill import drill
 
     say = partial(print, flush=True)
     return 0 if drill(args.config, args.cfg_options, args.steps, args.kills, say) else 1

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from runner_pkg.trials.explain import explain
+    from runner_pkg.cli.trials.explain import explain
 
     failure = explain(args.work_dir.expanduser(), trust=args.trust_checkpoint)
     if failure and args.json:

@@ -5,8 +5,8 @@ import shlex
 from importlib import resources
 from pathlib import Path
 
+from runner_pkg import files
 from runner_pkg.errors import InputError
-from runner_pkg.filesystem import files
 
 NAMES = ('config.py', 'project.py')
 

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
+from runner_pkg import files
 from runner_pkg.cli import options
 from runner_pkg.errors import InputError
-from runner_pkg.filesystem import files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

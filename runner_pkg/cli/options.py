@@ -58,7 +58,7 @@ def _add_hook(cfg: 'RunConfig', **hook: object) -> None:
 
 def build_runner(cfg: 'RunConfig') -> Any:
     """Our Runner, or the subclass of it that `runner_type` names."""
-    from runner_pkg.builders.runner_type import runner_class
+    from runner_pkg.builders.services import runner_class
 
     return runner_class(cfg).from_cfg(cfg)
 

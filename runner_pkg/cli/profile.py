@@ -5,10 +5,10 @@ import time
 from pathlib import Path
 from typing import Any
 
+from runner_pkg import files
 from runner_pkg.cli.options import positive
 from runner_pkg.errors import InputError, RunError
-from runner_pkg.filesystem import files
-from runner_pkg.filesystem.lock import is_running
+from runner_pkg.logs.lock import is_running
 from runner_pkg.profiling import requests
 
 FLAGS = ('record_shapes', 'profile_memory', 'with_stack', 'with_modules')

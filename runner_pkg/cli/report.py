@@ -5,16 +5,17 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
+from runner_pkg import files
 from runner_pkg.analysis.diagnosis import diagnose
 from runner_pkg.analysis.many.search import FoundRun, find_runs
 from runner_pkg.analysis.report.console import reading, say
 from runner_pkg.analysis.report.many import render_many
+from runner_pkg.analysis.report.markup import beginning
 from runner_pkg.analysis.report.page import render
 from runner_pkg.analysis.restarts import whole_run
 from runner_pkg.analysis.run import Run, is_work_dir
 from runner_pkg.cli.runs import add_sorting, table_of
 from runner_pkg.errors import InputError
-from runner_pkg.filesystem import files
 from runner_pkg.logs.failure import Failure
 
 
@@ -73,6 +74,8 @@ def _of_one(folder: Path, args: argparse.Namespace) -> str:
 
 
 def _write(output: Path, content: bytes) -> None:
+    if files.is_someone_elses(output, beginning()):
+        raise InputError(f'{output} exists, and is no report. Choose another name with -o FILE.')
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         if output.exists() and not output.is_file():  # a rename would replace a pipe or a device

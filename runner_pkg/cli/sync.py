@@ -59,7 +59,8 @@ def _send(outbox: Outbox) -> None:
         os.chdir(target.cwd)
     ended.set()
     if not Sender(outbox, target, lambda topic, text: heard.update({topic: text})).run(ended):
-        raise RunError(f'cannot send to {target.tracker} ({heard["failing"]}). Nothing is lost.')
+        cause = heard.get('failing') or f'it cannot store {heard["unstored"]}'
+        raise RunError(f'cannot send to {target.tracker} ({cause}). Nothing is lost.')
     say([f'Sent to {target.tracker}. {heard.get("url", "")}'.strip()])
     if 'refused' in heard:
         say([f'It has refused some records: {heard["refused"]}'])

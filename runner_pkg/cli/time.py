@@ -16,8 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from runner_pkg.analysis.traces.text import align_columns
+    from runner_pkg.cli.trials.timing import NAMES, measure
     from runner_pkg.config.load import load_config
-    from runner_pkg.trials.timing import NAMES, measure
 
     with redirect_stdout(sys.stderr):  # whatever the user's code prints must not spoil the JSON
         result = measure(load_config(args.config, args.cfg_options), args.warmup, args.steps)
@@ -25,11 +26,15 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(result, indent=2))
         return 0
     print(f'{result["steps"]} steps on {result["device"]}: mean and standard deviation')
+    rows = []
     for name in NAMES:
         step, spread, epoch = result[name], result['spread'][name], result['per_epoch'][name]
-        text = (
-            'not measured' if step is None else f'{step * 1e3:9.3f} +- {spread * 1e3:.3f} ms a step'
-        )
-        print(f'{name:18} {text:34}' + ('' if epoch is None else f'{epoch:10.2f} s an epoch'))
+        step_text, epoch_text = 'not measured', ''
+        if step is not None:
+            step_text = f'{step * 1e3:.3f} +- {spread * 1e3:.3f} ms a step'
+        if epoch is not None:
+            epoch_text = f'{epoch:.2f} s an epoch'
+        rows.append((name, step_text, epoch_text))
+    print(*align_columns(rows, '<>>'), sep='\n')
     print(f'Loader overhead: {result["loader_overhead"]:.0%} of forward and backward')
     return 0

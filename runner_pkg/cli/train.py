@@ -60,11 +60,11 @@ def run(args: argparse.Namespace) -> int:
     if args.resume:
         cfg.resume = args.resume
     if args.smoke:
-        from runner_pkg.trials.smoke import smoke
+        from runner_pkg.cli.trials.smoke import smoke
 
         smoke(cfg)
     elif args.profile:
-        from runner_pkg.trials.quick_profile import quick_profile
+        from runner_pkg.cli.trials.quick_profile import quick_profile
 
         quick_profile(cfg)
     else:

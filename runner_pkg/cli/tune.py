@@ -4,9 +4,9 @@ import argparse
 from functools import partial
 from pathlib import Path
 
+from runner_pkg import files
 from runner_pkg.cli import options
 from runner_pkg.errors import InputError
-from runner_pkg.filesystem import files
 
 NUMERICS = 'the batch size, AMP, TF32, channels-last and compile'
 
@@ -21,8 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from runner_pkg.analysis.traces.text import align_columns
+    from runner_pkg.cli.trials.tuning import HEADER, Tuner, tuned_config
     from runner_pkg.config.values import seconds
-    from runner_pkg.trials.tuning import HEADER, Tuner, tuned_config
 
     config = Path(args.config)
     output = args.output or config.with_name(f'{config.stem}_tuned.py')
@@ -37,14 +38,15 @@ def run(args: argparse.Namespace) -> int:
         args.config, args.cfg_options, seconds('--budget', args.budget), partial(print, flush=True)
     )
     changes = tuner.run(args.numerics)
-    if changes:
-        print(f'\n{"Predicted":11}{"Measured":17}{"Result":18}Change')
+    rows = [('Predicted', 'Measured', 'Result', 'Change')]
     for change in changes:
         predicted = f'{change.predicted:.2f}x' if change.predicted else '-'
         measured = f'{change.measured:.2f}x' if change.measured else '-'
         measured += '' if change.noise is None else f' +-{change.noise:.0%}'
         remark = '   (changes the mathematics)' if change.changes_results else ''
-        print(f'{predicted:11}{measured:17}{change.verdict:17} {change.text}{remark}')
+        rows.append((predicted, measured, change.verdict, change.text + remark))
+    if changes:
+        print('', *align_columns(rows, '<<<<'), sep='\n')
     if not tuner.kept:
         more = '' if args.numerics else f' --numerics also tries {NUMERICS}.'
         print(

@@ -56,7 +56,7 @@ class Deferred(torch.Tensor):
             self.meta = value.meta
         super().__setattr__(name, value)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+    def __deepcopy__(self, snapshot: dict[int, Any]) -> torch.Tensor:
         return _dressed_as(self, self.detach().clone())
 
     def data_ptr(self) -> int:

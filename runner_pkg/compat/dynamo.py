@@ -2,11 +2,14 @@
 
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from types import CodeType
 from typing import Any, TypeVar
 
 import torch
+
+from runner_pkg.compat.patching import replaced
 
 F = TypeVar('F', bound=Callable[..., Any])
 
@@ -38,3 +41,8 @@ def never_compiled(function: F) -> F:
 
     disabled: F = getattr(torch, '_disable_dynamo', torch.compiler.disable)(call)
     return disabled
+
+
+def compiling_train_step(model: Any, options: Mapping[str, Any]) -> AbstractContextManager[None]:
+    """The model's `train_step` is compiled for a while, as under mmengine's Runner."""
+    return replaced(model, train_step=torch.compile(model.train_step, **options))

@@ -11,10 +11,6 @@ def _stack() -> list[TorchFunctionMode]:
     return modes
 
 
-def has_one_like(mode: TorchFunctionMode) -> bool:
-    return any(isinstance(each, type(mode)) for each in _stack())
-
-
 def remove(mode: TorchFunctionMode) -> bool:
     """From any depth. False if it was not there."""
     modes = _stack() if private.MODES else []

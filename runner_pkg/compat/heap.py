@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,8 +15,16 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _MADV_PAGEOUT = -1, -3, 21
 _LARGEST_HEAP_BLOCK_BYTES = 32 << 20
 
 
+def can_be_tuned() -> bool:
+    """Whether this is glibc, and the user has not tuned or replaced its allocator."""
+    names = ('MALLOC_', 'GLIBC_TUNABLES', 'LD_PRELOAD')
+    return _libc is not None and not any(name.startswith(names) for name in os.environ)
+
+
 @contextmanager
 def keeping_what_is_freed() -> Iterator[None]:
+    """glibc hands what a step frees back to the system, and the next step then takes a fault for
+    each page of it."""
     if _libc is None:
         yield
         return

@@ -6,7 +6,9 @@ from functools import partial
 from typing import Any
 
 import mmengine.runner.checkpoint as loading
+import torch
 from mmengine.hooks import EarlyStoppingHook, EMAHook, Hook
+from mmengine.registry import HOOKS
 from mmengine.utils import ManagerMixin
 
 from runner_pkg.compat.patching import replaced
@@ -27,6 +29,48 @@ def set_hook_state(hook: Hook, state: Any) -> None:
         hook.load_state_dict(state)
     elif isinstance(hook, EarlyStoppingHook):
         vars(hook).update(state)
+
+
+class AveragingHook(EMAHook):  # type: ignore[misc]
+    """mmengine's EMAHook, whose average may be more precise than the model's weights."""
+
+    _training_weights: list[tuple[torch.Tensor, torch.Tensor]] | None = None
+
+    def keep_average_in(self, dtype: torch.dtype | None) -> None:
+        """Of the weights in half precision that train. None is the weights' own dtype."""
+        ema = self.ema_model
+        for average, weight in zip(
+            ema.module.parameters(), self.src_model.parameters(), strict=False
+        ):
+            if weight.dtype in (torch.float16, torch.bfloat16) and weight.requires_grad:
+                average.data = average.data.to(dtype or weight.dtype)
+        if ema.update_buffers:
+            ema.avg_parameters = ema.module.state_dict()
+
+    def after_train_iter(self, runner: Any, batch_idx: int, *args: Any, **kwargs: Any) -> None:
+        average_with = self.ema_model.avg_func
+
+        def in_its_dtype(average: torch.Tensor, weight: torch.Tensor, steps: int) -> None:
+            average_with(average, weight.to(average.dtype), steps)
+
+        with replaced(self.ema_model, avg_func=in_its_dtype):
+            super().after_train_iter(runner, batch_idx)
+
+    def _swap_ema_parameters(self) -> None:
+        """An exchange would round the average, so a more precise one is only copied."""
+        pairs = zip(self.ema_model.module.parameters(), self.src_model.parameters(), strict=False)
+        precise = [(mean, weight) for mean, weight in pairs if mean.dtype != weight.dtype]
+        averages = [mean.data for mean, _ in precise]
+        held, self._training_weights = self._training_weights, None
+        if held is None and precise:
+            self._training_weights = [(weight, weight.data.clone()) for _, weight in precise]
+        for mean, weight in precise:
+            mean.data = mean.data.to(weight.dtype)
+        super()._swap_ema_parameters()
+        for (mean, _), average in zip(precise, averages, strict=True):
+            mean.data = average
+        for weight, before in held or ():
+            weight.data.copy_(before)
 
 
 class _Swap:
@@ -124,7 +168,28 @@ def restart_averages(hooks: Iterable[Hook]) -> None:
 
 def is_library_hook(hook: Hook) -> bool:
     """One of ours or of mmengine's, whose state is known."""
-    return type(hook).__module__.startswith(('runner_pkg.hooks.', 'mmengine.hooks.'))
+    return type(hook).__module__.startswith(
+        ('runner_pkg.hooks.', 'runner_pkg.recovery.', 'mmengine.hooks.')
+    )
+
+
+def counts_on_being_built_anew(hook: Hook) -> bool:
+    """One of an OpenMMLab package. mmengine restores nothing, so their flags say what to redo."""
+    scopes = (child for name, child in HOOKS.children.items() if name != 'runner_pkg')
+    return any(type(hook) in scope.module_dict.values() for scope in scopes)
+
+
+def average_of(hook: Hook) -> object:
+    """EMAHook puts it into checkpoints itself."""
+    return vars(hook).get('ema_model') if isinstance(hook, EMAHook) else None
+
+
+def stopping_early(hooks: Iterable[Hook]) -> list[EarlyStoppingHook]:
+    return [hook for hook in hooks if isinstance(hook, EarlyStoppingHook)]
+
+
+def has_run_out_of_patience(hook: Hook) -> bool:
+    return isinstance(hook, EarlyStoppingHook) and hook.wait_count >= hook.patience
 
 
 @contextmanager

@@ -1,24 +1,68 @@
 """The insides of torch's DataLoader and of its iterator over workers."""
 
 import copy
+import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from multiprocessing import connection
 from typing import Any
 
-from mmengine.dataset import InfiniteSampler
+from mmengine.dataset import DefaultSampler, InfiniteSampler
 from mmengine.runner.runner import _SlicedDataset
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from runner_pkg.compat import private
-from runner_pkg.compat.patching import wrapping
+from runner_pkg.compat.patching import replaced, wrapping
 
 _PIN_THREAD_PATIENCE_S = 5
 _DYING_S = 2
+_HOW_IT_ITERATES = {
+    *('__iter__', '__len__', '__getattribute__', '_get_iterator'),
+    *('_index_sampler', '_auto_collation', 'state_dict'),
+}
 # What fetching a batch from a worker raises while it dies, before torch knows of that.
 BROKEN_LINK = (ConnectionError, EOFError, FileNotFoundError)
+
+
+def iterates_as_torchs(loader: object) -> bool:
+    """Whether it is a DataLoader, or of a subclass that has replaced none of its methods."""
+    kinds = type(loader).__mro__
+    if DataLoader not in kinds:
+        return False
+    own = {name for kind in kinds[: kinds.index(DataLoader)] for name in vars(kind)}
+    return not own & _HOW_IT_ITERATES
+
+
+def pads_a_stream(loader: Any) -> bool:
+    """These of accelerate and transformers do, and do not say which samples are the padding."""
+    dataset = getattr(loader, 'dataset', loader)
+    if type(dataset).__module__ in ('accelerate.data_loader', 'transformers.trainer_pt_utils'):
+        return isinstance(dataset, IterableDataset)
+    is_prepared = type(loader).__module__ == 'accelerate.data_loader'
+    return is_prepared and isinstance(dataset, IterableDataset)
+
+
+def not_padding(sampler: DistributedSampler[Any]) -> AbstractContextManager[None]:
+    """Meanwhile it deals out each sample once. A subclass may count in its own way."""
+    if type(sampler).__iter__ is not DistributedSampler.__iter__ or sampler.drop_last:
+        return nullcontext()
+    size = len(sampler.dataset)  # type: ignore[arg-type]
+    share = len(range(sampler.rank, size, sampler.num_replicas))
+    return replaced(sampler, total_size=size, num_samples=share)
+
+
+def fit_to_its_dataset(sampler: Any) -> None:
+    """These two work their length out once, and then leave out what a dataset gains."""
+    if type(sampler) is DefaultSampler:
+        size, ranks = len(sampler.dataset), sampler.world_size
+        sampler.num_samples = math.ceil((size - (0 if sampler.round_up else sampler.rank)) / ranks)
+        sampler.total_size = sampler.num_samples * ranks if sampler.round_up else size
+    elif type(sampler) is DistributedSampler:
+        share = len(sampler.dataset) / sampler.num_replicas  # type: ignore[arg-type]
+        sampler.num_samples = math.floor(share) if sampler.drop_last else math.ceil(share)
+        sampler.total_size = sampler.num_samples * sampler.num_replicas
 
 
 def first_samples(dataset: Any, count: int) -> Any:
@@ -92,14 +136,24 @@ def _end_workers(iterator: Any, *, at_once: bool) -> None:
             worker.join()
 
 
-def with_sampler(loader: DataLoader[Any], sampler: Any) -> DataLoader[Any]:
-    """A copy with another sampler. A DataLoader refuses that once it is made."""
+def with_options(loader: DataLoader[Any], **options: Any) -> DataLoader[Any]:
+    """A copy with other attributes. A DataLoader refuses to change most once it is made."""
     other = copy.copy(loader)
-    vars(other).update(sampler=sampler, _iterator=None)
-    batches = loader.batch_sampler
-    if isinstance(batches, BatchSampler):
-        vars(other)['batch_sampler'] = BatchSampler(sampler, batches.batch_size, batches.drop_last)
+    vars(other).update(options, _iterator=None)
     return other
+
+
+def with_sampler(loader: DataLoader[Any], sampler: Any) -> DataLoader[Any]:
+    batches: Any = loader.batch_sampler
+    if batches is not None:
+        batches = BatchSampler(sampler, batches.batch_size, batches.drop_last)
+    return with_options(loader, sampler=sampler, batch_sampler=batches)
+
+
+def with_batches(loader: DataLoader[Any], batches: Any, **options: Any) -> DataLoader[Any]:
+    """A copy that takes the indices of its batches from `batches`."""
+    slot = 'sampler' if loader.batch_sampler is None else 'batch_sampler'
+    return with_options(loader, **{slot: batches}, **options)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """mmengine's training loops, from which other packages derive theirs."""
 
-from types import CodeType
 from typing import Any
 
 from mmengine.runner import BaseLoop
@@ -27,12 +26,3 @@ def loader_in(iterator: object) -> Any:
 def has_opened_its_loader(iterator: object) -> bool:
     """mmengine's does so when it is made, and its fork's at the first batch."""
     return getattr(iterator, '_iterator', None) is not None
-
-
-def calls(kind: type, method: str) -> bool:
-    """Whether a loop's class, apart from mmengine's bases, calls a method by that name."""
-    own = (each for each in kind.__mro__ if not each.__module__.startswith('mmengine.'))
-    codes = [f.__code__ for each in own for f in vars(each).values() if hasattr(f, '__code__')]
-    for code in codes:
-        codes += [each for each in code.co_consts if isinstance(each, CodeType)]
-    return any(method in code.co_names for code in codes)

@@ -91,7 +91,21 @@ MODES = Private(
         f'torch.overrides:_{name}'
         for name in ('pop_mode', 'push_mode', 'get_current_function_mode_stack')
     ),
+    '--smoke does not look for silent mistakes',
+)
+CALLS = Private(
+    (
+        'torch.nn:Module._call_impl',
+        'torch.autograd.graph:_engine_run_backward',
+        'torch.autograd:_get_sequence_nr',
+        'torch._C:_are_functorch_transforms_active',
+        'torch._C:DisableTorchFunction',
+    ),
     'the diagnosis does not look into layers and the calls of a step',
+)
+USES = Private(
+    ('torch._C:_storage_Use_Count',),
+    'a fault of the device may abort the process before it is reported',
 )
 
 
@@ -115,6 +129,8 @@ def fallback_warnings() -> list[str]:
         PROFILERS,
         STAND_INS,
         MODES,
+        CALLS,
+        USES,
     )
     return [
         f'torch {torch.__version__} has no {part.lacking}, so {part.without}.'

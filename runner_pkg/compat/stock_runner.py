@@ -1,30 +1,31 @@
-"""The names of mmengine's Runner that scripts, hooks and subclasses use, and ours has no use for.
-
-Where mmengine's own method works on our Runner, it is borrowed, and so behaves exactly alike.
-"""
+"""mmengine's own Runner: its arguments, its methods that ours never calls, and watching it."""
 
 import inspect
-from collections.abc import Mapping
-from types import SimpleNamespace
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
+import mmengine.runner.runner as stock_module
 from mmengine.runner import Runner as Stock
+
+from runner_pkg.compat.patching import replaced
 
 # Its constructor's arguments, in order.
 ARGUMENTS = tuple(inspect.signature(Stock.__init__).parameters)[1:]
-# A subclass may override these, and ours would never call them.
-NEVER_CALLED = (
-    *('setup_env', 'set_randomness', 'build_logger', 'build_message_hub', 'build_visualizer'),
-    *('build_log_processor', 'register_hooks', 'register_default_hooks', 'register_custom_hooks'),
-    *(
-        'load_or_resume',
-        'resume',
-        'scale_lr',
-        'dump_config',
-        '_init_model_weights',
-        '_maybe_compile',
+# A subclass may override these, and ours would never call them. Each would change the result of a
+# run that sets any of its keys, and `model` is always set.
+_NEVER_CALLED = {
+    **dict.fromkeys(('setup_env', 'set_randomness', '_init_model_weights'), ('model',)),
+    **dict.fromkeys(
+        ('register_hooks', 'register_default_hooks', 'register_custom_hooks'), ('model',)
     ),
-)
+    **dict.fromkeys(('build_logger', 'build_message_hub', 'build_visualizer'), ()),
+    **dict.fromkeys(('build_log_processor', 'dump_config'), ()),
+    'load_or_resume': ('resume', 'load_from'),
+    'resume': ('resume',),
+    'scale_lr': ('auto_scale_lr',),
+    '_maybe_compile': ('compile',),
+}
 
 
 def alias(name: str) -> Any:
@@ -32,63 +33,9 @@ def alias(name: str) -> Any:
     return property(lambda self: getattr(self, name), lambda self, v: setattr(self, name, v))
 
 
-def _setting(key: str) -> Any:
-    """mmengine keeps a part's config here, and scripts change it before the part is built."""
-    return property(
-        lambda self: self.settings.get(key), lambda self, v: self.settings.update({key: v})
-    )
-
-
-class StockSurface:
-    settings: Any
-    learner: Any
-    logger: Any
-    world_size: int
-
-    _work_dir, _timestamp = alias('work_dir'), alias('timestamp')
-    _experiment_name, _model_name = alias('experiment_name'), alias('model_name')
-    _seed, _deterministic = alias('seed'), alias('deterministic')
-    _launcher, _distributed = alias('launcher'), alias('distributed')
-    _rank, _world_size = alias('rank'), alias('world_size')
-
-    _train_dataloader = _setting('train_dataloader')
-    _val_dataloader, _val_evaluator = _setting('val_dataloader'), _setting('val_evaluator')
-    _test_dataloader, _test_evaluator = _setting('test_dataloader'), _setting('test_evaluator')
-    auto_scale_lr = _setting('auto_scale_lr')
-
-    set_randomness = Stock.set_randomness
-    build_logger = Stock.build_logger
-    build_message_hub = Stock.build_message_hub
-    build_visualizer = Stock.build_visualizer
-    build_log_processor = Stock.build_log_processor
-    register_default_hooks = Stock.register_default_hooks
-    register_custom_hooks = Stock.register_custom_hooks
-    register_hooks = Stock.register_hooks
-    get_hooks_info = Stock.get_hooks_info
-
-    @property
-    def _randomness_cfg(self) -> dict[str, Any]:
-        return {'seed': None, **(self.settings.get('randomness') or {})}
-
-    def scale_lr(self, optim_wrapper: Any, auto_scale_lr: Mapping[str, Any] | None = None) -> None:
-        """mmengine's method gets a stand-in for the Runner. It refuses schedulers that are built,
-        and to ask ours for them would build them."""
-        known = SimpleNamespace(
-            _train_dataloader=self._train_dataloader,
-            world_size=self.world_size,
-            logger=self.logger,
-            param_schedulers=self.learner.param_schedulers,
-        )
-        Stock.scale_lr(known, optim_wrapper, auto_scale_lr)
-
-    def _not_a_config(self, method: str, given: object) -> Any:
-        """mmengine's method hands an object of the right kind back, and refuses any other."""
-        return getattr(Stock, method)(self, given)
-
-
-def overridden_in_vain(kind: type, ours: type) -> list[str]:
+def overridden_in_vain(kind: type, ours: type) -> dict[str, tuple[str, ...]]:
     own = kind.__mro__[: kind.__mro__.index(ours)]
-    return [name for name in NEVER_CALLED if any(name in vars(each) for each in own)]
+    return {name: keys for name, keys in _NEVER_CALLED.items() if any(name in vars(k) for k in own)}
 
 
 def arguments_for(kind: type, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -100,3 +47,15 @@ def arguments_for(kind: type, settings: Mapping[str, Any]) -> dict[str, Any]:
     if 'model' not in parameters:
         return {}
     return {name: settings.get(name) for name in wanted if name in settings or name in required}
+
+
+def calling_through(
+    runner: Stock, timeline: object, call_hook: Callable[..., None], save: Callable[..., None]
+) -> AbstractContextManager[None]:
+    """mmengine's Runner has no other place from which its hooks and saves could be timed."""
+    return replaced(runner, timeline=timeline, call_hook=call_hook, save_checkpoint=save)
+
+
+def without_machine_survey() -> AbstractContextManager[None]:
+    """Around its constructor, whose survey starts compilers and needs distutils."""
+    return replaced(stock_module, collect_env=dict)

@@ -1,15 +1,60 @@
-"""mmengine's back ends for W&B and MLflow take `close()` to be the end of the process."""
+"""mmengine's back ends. Those for W&B and MLflow take `close()` to be the end of the process."""
 
+import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO
 
 from mmengine.config import Config
-from mmengine.visualization import MLflowVisBackend, Visualizer, WandbVisBackend
+from mmengine.fileio.handlers.json_handler import set_default
+from mmengine.visualization import (
+    BaseVisBackend,
+    LocalVisBackend,
+    MLflowVisBackend,
+    Visualizer,
+    WandbVisBackend,
+)
 
 from runner_pkg.compat.patching import replaced, wrapping
+
+_ENCODER = json.JSONEncoder(default=set_default)
+
+
+class QuickLocalBackend(LocalVisBackend):  # type: ignore[misc]
+    """It writes the same files. mmengine's encodes in Python, and opens a file for each line."""
+
+    def __init__(self, save_dir: str) -> None:
+        super().__init__(save_dir)
+        self._files: dict[str, BinaryIO] = {}
+
+    def _dump(self, value_dict: dict[str, Any], file_path: str, file_format: str) -> None:
+        if file_path not in self._files:
+            self._files[file_path] = open(file_path, 'ab', buffering=0)  # noqa: SIM115
+        self._files[file_path].write(f'{_ENCODER.encode(value_dict)}\n'.encode())
+
+    def close(self) -> None:
+        while self._files:
+            self._files.popitem()[1].close()
+
+
+class _ImageListener(BaseVisBackend):  # type: ignore[misc]
+    experiment = None
+
+    def __init__(self, listener: Callable[[str, Any], None]) -> None:
+        super().__init__('')
+        self._listener = listener
+
+    def _init_env(self) -> None:
+        pass
+
+    def add_image(self, name: str, image: Any, step: int = 0, **kwargs: Any) -> None:
+        self._listener(name, image)
+
+
+def hand_images_to(listener: Callable[[str, Any], None], visualizer: Visualizer) -> None:
+    visualizer._vis_backends['runner_pkg'] = _ImageListener(listener)
 
 
 def _backends(visualizer: Visualizer, kind: type) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -82,7 +82,21 @@ def differences(
     ]
 
 
-def describe_changes(old_text: str, new_text: str, most: int = 12) -> list[str]:
+def _is_list(source: str | None) -> bool:
+    """Whether it stands for a list that was left out of the text."""
+    return (source or '').startswith("'<list ")
+
+
+def config_changes(old_text: str, new_text: str) -> list[tuple[str, str | None, str | None]]:
+    """Since a checkpoint, which may have no config."""
     found = changes(old_text, new_text) if old_text else []
+    # Checkpoints of 0.1.0 spell out the lists that may be samples.
+    left_out = tuple(f'{path}.' for path, old, new in found if _is_list(new) and not _is_list(old))
+    return [change for change in found if not f'{change[0]}.'.startswith(left_out)]
+
+
+def describe_changes(
+    found: Sequence[tuple[str, str | None, str | None]], most: int = 12
+) -> list[str]:
     lines = [f'{path}: {old or "unset":.80} -> {new or "unset":.80}' for path, old, new in found]
     return lines if len(lines) <= most else [*lines[:most], f'and {len(lines) - most} more']

@@ -2,13 +2,11 @@
 
 import ast
 import builtins
-import codecs
 import io
 import json
 import os
 import re
 import sys
-import tokenize
 import traceback
 from collections.abc import Mapping, Sequence
 from importlib import import_module
@@ -37,17 +35,11 @@ def _is_python(path: str) -> bool:
 def _decode(path: str) -> str:
     if os.path.getsize(path) > MAX_BYTES:
         raise ConfigError(f'{path}: a config can be at most {MAX_BYTES >> 20} MB.')
-    data = Path(path).read_bytes()
-    if data[:2] == b'\x1f\x8b':
-        raise ConfigError(f'{path}: the file is gzipped. Unpack it first.')
-    encoding = 'utf-16' if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else 'utf-8-sig'
+    encoding = json.detect_encoding(Path(path).read_bytes())  # as json.loads reads bytes
     try:
-        if encoding != 'utf-16' and _is_python(path):
-            encoding = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
-        text = data.decode(encoding)
-    except (UnicodeDecodeError, SyntaxError):
+        return Path(path).read_text(encoding)
+    except UnicodeDecodeError:
         raise ConfigError(f'{path}: the file is not UTF-8 text. Save it as UTF-8.') from None
-    return re.sub(r'\r\n?', '\n', text)
 
 
 def _refuse_a_script(tree: ast.Module, path: str) -> None:

@@ -118,7 +118,12 @@ def _nested_mistake(
     names = (name, str(name).removeprefix(f'{registry.SCOPE}.'))
     places = [p for p, v in walk(cfg, path) if isinstance(v, Mapping) and v.get('type') in names]
     message = str(error)
-    if target is None and isinstance(name, str):
+    if not isinstance(scope.get('cfg'), Mapping):
+        message += (
+            '. A class that builds its own parts gets them as dicts if it is registered, or '
+            'annotates those arguments as dict.'
+        )
+    elif target is None and isinstance(name, str):
         kind = scope['registry']
         known = {
             key for each in (kind, kind.parent) if each is not None for key in each.module_dict

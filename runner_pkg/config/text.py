@@ -13,9 +13,16 @@ from typing import Any
 from mmengine.config import Config
 
 from runner_pkg.compat.configs import content_of
+from runner_pkg.config.hydra import as_containers, is_omegaconf
 from runner_pkg.config.own_code import OwnCode
-from runner_pkg.config.usage import Usage
-from runner_pkg.logs.redact import redact
+from runner_pkg.config.samples import (
+    names_a_list,
+    without_datasets,
+    without_records,
+    without_samples,
+)
+from runner_pkg.config.usage import APPLIED, Usage
+from runner_pkg.logs.redact import around_a_variable, note_environment, redact
 
 _WIDTH = 99
 _MOST_CLASSES = 25_000  # a longer tensor is data, and no list of class weights
@@ -26,9 +33,20 @@ def copy_tree(value: Any) -> Any:
     """New dicts and lists around the same leaves. A deep copy would clone a live model."""
     if isinstance(value, Config):
         value = content_of(value)
+    elif is_omegaconf(value):
+        return as_containers(value)
     if isinstance(value, dict):
         return {key: copy_tree(item) for key, item in value.items()}
     return type(value)(map(copy_tree, value)) if type(value) in (list, tuple) else value
+
+
+def with_plain_tuples(tree: Any) -> Any:
+    """mmengine's Config cannot rebuild a named tuple, such as a batch in a list."""
+    if type(tree) is dict:
+        return {key: with_plain_tuples(item) for key, item in tree.items()}
+    if type(tree) in (list, tuple) or (isinstance(tree, tuple) and hasattr(tree, '_fields')):
+        return (list if isinstance(tree, list) else tuple)(map(with_plain_tuples, tree))
+    return tree
 
 
 def dotted_name(value: Any) -> str | None:
@@ -71,6 +89,15 @@ class _Writer:
             value = value.item()
         if isinstance(value, float):
             return repr(value) if math.isfinite(value) else f"float('{value}')"
+        if type(value) is str and (parts := around_a_variable(value)):
+            environ = f'{self._module("os")}.environ'
+            before, name, after = parts
+            pieces = (
+                before and self._leaf(before),
+                f'{environ}[{name!r}]',
+                after and self._leaf(after),
+            )
+            return ' + '.join(filter(None, pieces))
         if type(value) in _PLAIN:
             # mmengine would take {{ ... }} in the text for a template.
             return repr(value).replace('{{', '{\\x7b')
@@ -120,6 +147,7 @@ def _wrapped(
 
 def to_python(settings: Mapping[str, Any], code: OwnCode | None = None) -> str:
     """The definitions in `code` come after the plain values, which they may use."""
+    note_environment()
     code = code or OwnCode()
     writer = _Writer(code)
     plain: list[str] = []
@@ -149,22 +177,54 @@ class RunConfig(Config):  # type: ignore[misc]
 
     @property
     def pretty_text(self) -> str:
-        return to_python(copy_tree(self), usage_of(self).code)
+        """It loads back equal, unless the config holds an object or a list as a dataset."""
+        settings, usage = _for_the_run_folder(copy_tree(self)), usage_of(self)
+        names = ', '.join(usage.applied(settings))
+        return (names and f'{APPLIED}{names}\n') + to_python(settings, usage.code)
+
+    @property
+    def has_secrets(self) -> bool:
+        """Beside those that its text reads from the environment."""
+        note_environment()
+        settings = _less_variables(without_datasets(copy_tree(self)))
+        return to_python(redact(settings)) != to_python(settings)
 
     @property
     def shareable_text(self) -> str:
         """It loads back equal, unless it has secrets."""
-        settings = copy_tree(self)
-        is_harmless = to_python(redact(settings)) == to_python(settings)
-        return self.pretty_text if is_harmless else self.redacted_text
+        if self.has_secrets:
+            return to_python(redact(_for_the_run_folder(copy_tree(self))))
+        return self.pretty_text
 
     @property
     def redacted_text(self) -> str:
         return redacted_source(self)
 
 
+def _less_variables(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _less_variables(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return [_less_variables(item) for item in value]
+    parts = around_a_variable(value) if type(value) is str else None
+    return [_less_variables(part) for part in parts[::2] if part] if parts else value
+
+
+def _for_the_run_folder(settings: dict[str, Any]) -> dict[str, Any]:
+    """Where a list is the dataset, a helper variable may hold the same samples."""
+    masked: dict[str, Any] = without_records(without_datasets(settings))
+    return without_samples(masked) if names_a_list(masked) else masked
+
+
+def redacted_settings(cfg: Config) -> dict[str, Any]:
+    """With no secret and no sample, for checkpoints, `run.json` and trackers."""
+    note_environment()
+    # All of it is read for secrets, so that one in a list is masked wherever it is logged.
+    return without_samples(redact(without_datasets(copy_tree(cfg))))
+
+
 def redacted_source(cfg: Config) -> str:
-    return to_python(redact(copy_tree(cfg)))
+    return to_python(redacted_settings(cfg))
 
 
 def loads_back(source: str) -> bool:
@@ -173,6 +233,10 @@ def loads_back(source: str) -> bool:
 
 
 def usage_of(cfg: object) -> Usage:
-    """Nothing is known of a config that `load_config` has not read."""
-    usage: Usage = getattr(cfg, '__dict__', {}).get('_usage') or Usage()
+    """Nothing is known of a config that has come from no file."""
+    usage: Usage | None = getattr(cfg, '__dict__', {}).get('_usage')
+    if usage is None:
+        usage = Usage()
+        if isinstance(cfg, Config) and not isinstance(cfg, RunConfig) and cfg.filename:
+            usage.add_text(cfg.filename, cfg.text)
     return usage

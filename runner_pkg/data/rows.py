@@ -12,7 +12,7 @@ import torch
 from mmengine.structures import BaseDataElement
 
 from runner_pkg.data.batches import is_stacked
-from runner_pkg.devices import rng
+from runner_pkg.distributed import rng
 
 Rows = slice | list[int]
 

@@ -1,17 +1,62 @@
-"""What a dataset shows of one sample without loading it."""
+"""Looking at single samples of an indexed dataset, outside a pass."""
 
 import bisect
 import os
 import re
+import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, SubsetRandomSampler
+
+from runner_pkg.data.seeking import sampler_of
+from runner_pkg.data.workers import IndicesWithSeed
+from runner_pkg.distributed.rng import seed_host
 
 _FILE_NAME = re.compile(r'[^\n]{1,1000}\.[A-Za-z][A-Za-z0-9]{0,7}')
+
+
+def load_aside(
+    dataloader: Any, batches: list[Any], seed: tuple[object, ...] | None, **options: Any
+) -> Iterator[Any]:
+    """Load the batches with these indices, each from `seed` if there is one.
+
+    A loader that has workers uses one, since a dataset may open files that they must not inherit.
+    """
+    count = min(1, dataloader.num_workers)
+    requests = [IndicesWithSeed(indices, seed, None) for indices in batches] if count else batches
+    is_single = dataloader.batch_sampler is None
+    arguments = dict(dataset=dataloader.dataset, collate_fn=dataloader.collate_fn) | options
+    aside: DataLoader[Any] = DataLoader(
+        **arguments,
+        **(dict(sampler=requests, batch_size=None) if is_single else dict(batch_sampler=requests)),
+        num_workers=count,
+        worker_init_fn=dataloader.worker_init_fn,
+        multiprocessing_context=dataloader.multiprocessing_context,
+        generator=torch.Generator().manual_seed(secrets.randbits(63)),  # for the worker's own seed
+    )
+    iterator = iter(aside)
+    for _ in batches:
+        if seed is not None and not count:
+            seed_host(*seed)
+        yield next(iterator)
+
+
+def chosen_indices(loader: Any) -> tuple[Any, Any]:
+    """The dataset under the loader's Subsets, and the indices that it reads of it; or None."""
+    sampler = sampler_of(loader)
+    sampler = getattr(sampler, 'whole', sampler)  # which we have divided among the ranks
+    dataset, indices = loader.dataset, None
+    if isinstance(sampler, SubsetRandomSampler | list | range):
+        indices = np.asarray(getattr(sampler, 'indices', sampler))
+    while isinstance(dataset, Subset):
+        own = np.asarray(dataset.indices)
+        dataset, indices = dataset.dataset, own if indices is None else own[indices]
+    return dataset, indices
 
 
 def number_of(index: Any) -> int | None:

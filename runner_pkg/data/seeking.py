@@ -11,12 +11,16 @@ from torch.utils.data import (
     BatchSampler,
     ChainDataset,
     ConcatDataset,
+    DataLoader,
     IterableDataset,
     RandomSampler,
     Subset,
 )
 
+from runner_pkg.compat.loaders import iterates_as_torchs
 from runner_pkg.data.orders import LARGE, Block, Shuffles, in_sequence, picked
+
+_MOST_JOINED = 1000  # loaders in one list; a longer one holds samples
 
 
 def sampler_of(loader: Any) -> Any:
@@ -25,14 +29,64 @@ def sampler_of(loader: Any) -> Any:
     return getattr(loader, 'sampler', None) if inner is None else inner
 
 
+def samplers_of(loader: Any) -> list[Any]:
+    """That one, and those inside it, as in `sampler=BatchSampler(...)` with no batch size."""
+    found, sampler = list[Any](), sampler_of(loader)
+    while sampler is not None and not any(sampler is other for other in found):
+        found.append(sampler)
+        sampler = getattr(sampler, 'sampler', None)
+    return found
+
+
+def iterables_inside(holder: Any, *, enter_loaders: bool) -> list[Any]:
+    """The iterables among its attributes, those among theirs, and so on."""
+    found, waiting = {id(holder): holder}, [holder]
+    while waiting:
+        if isinstance(owner := waiting.pop(), DataLoader) and not enter_loaders:
+            continue
+        for value in getattr(owner, '__dict__', {}).values():
+            parts = value.values() if type(value) is dict else value
+            is_joined = type(value) in (dict, list, tuple)
+            for part in islice(parts, _MOST_JOINED) if is_joined else [value]:
+                is_holder = hasattr(type(part), '__iter__') and hasattr(part, '__dict__')
+                if is_holder and id(part) not in found:
+                    found[id(part)] = part
+                    waiting.append(part)
+    return list(found.values())[1:]
+
+
+def loaders_inside(wrapper: Any) -> list[DataLoader[Any]]:
+    """The DataLoaders that a prefetcher or the like holds."""
+    inside = iterables_inside(wrapper, enter_loaders=False)
+    return [each for each in inside if isinstance(each, DataLoader)]
+
+
+def batches_of(loader: Any) -> Any:
+    """What gives the indices of each batch."""
+    batches = getattr(loader, 'batch_sampler', None)
+    return getattr(loader, 'sampler', None) if batches is None else batches
+
+
+def has_indices(loader: Any) -> bool:
+    """Whether it presents itself as a DataLoader over a dataset that is read by index."""
+    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+
+
+def can_seek(loader: Any) -> bool:
+    """Whether its batches are known to follow from its sampler's indices."""
+    return iterates_as_torchs(loader) and has_indices(loader) and getattr(loader, 'in_order', True)
+
+
 def batch_size_of(loader: Any) -> int | None:
     size: int | None = getattr(getattr(loader, 'batch_sampler', None), 'batch_size', None)
     return size
 
 
 def set_epoch(loader: Any, epoch: int) -> None:
-    """Tell each part of a loader that wants to know, through subsets and joined datasets too."""
-    parts = [loader, getattr(loader, 'batch_sampler', None), sampler_of(loader)]
+    """Tell each part of a loader that wants to know, through wrappers and joined datasets too."""
+    for inner in () if hasattr(loader, 'set_epoch') else loaders_inside(loader):
+        set_epoch(inner, epoch)
+    parts = [loader, getattr(loader, 'batch_sampler', None), *samplers_of(loader)]
     parts += [getattr(loader, 'collate_fn', None), *_datasets(getattr(loader, 'dataset', None))]
     for part in {id(part): part for part in parts}.values():
         if part is not None and hasattr(part, 'set_epoch'):
@@ -58,7 +112,7 @@ def seek(source: Any, samples: int, batch_size: int, world_size: int) -> Iterato
             sampler.indices = _endless(sampler, samples)
             return iter(source)
         if type(sampler) is DefaultSampler and type(source) is BatchSampler:
-            rest = _rest_of_epoch(sampler, samples)
+            rest = _rest_of_epoch(sampler, samples * sampler.world_size // world_size)
             return iter(BatchSampler(rest, source.batch_size, source.drop_last))
         if shuffles_plainly(sampler) and is_large(source):
             rest = _like_random_sampler(
@@ -137,18 +191,3 @@ def _endless(sampler: Any, samples: int) -> Iterator[int]:
         blocks = shuffles.blocks() if sampler.shuffle else in_sequence(size)
         yield from picked(blocks, offset, sampler.world_size)
         offset = offset - size if offset >= size else (offset - size) % sampler.world_size
-
-
-def buffers_a_shuffle(dataset: object) -> bool:
-    """Hugging Face's streams leave the samples in their shuffle buffer out of their state."""
-    parts = [dataset]
-    for part in parts:
-        if 'BufferShuffled' in type(part).__name__:
-            return True
-        for name, each in getattr(part, '__dict__', {}).items():
-            if name in ('_ex_iterable', 'ex_iterable', 'ex_iterables') or isinstance(
-                each, IterableDataset
-            ):
-                inner = each if isinstance(each, list) else [each]
-                parts += [new for new in inner if not any(new is old for old in parts)]
-    return False

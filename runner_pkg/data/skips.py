@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 from runner_pkg.config.values import whole_number
 from runner_pkg.data.samples import number_of
-from runner_pkg.errors import ConfigError
+from runner_pkg.errors import ConfigError, suggest
 
 
 class SkipsState(TypedDict):
@@ -25,6 +25,8 @@ class Skips:
     @classmethod
     def of(cls, cfg: Mapping[str, Any] | None) -> 'Skips':
         """Of the config's `skip`."""
+        for key in (cfg or {}).keys() - {'samples', 'steps'}:
+            raise ConfigError(f"there is no '{key}'.{suggest(key, ('samples', 'steps'))}")
         samples, steps = (_listed(key, (cfg or {}).get(key)) for key in ('samples', 'steps'))
         pairs = [each if isinstance(each, list | tuple) else (each, 1) for each in samples]
         if any(len(pair) != 2 for pair in pairs):
@@ -45,6 +47,9 @@ class Skips:
     def has_sample(self, index: Any, step: int) -> bool:
         number = number_of(index)
         return number is not None and self.samples.get(number, step + 1) <= step
+
+    def as_config(self) -> dict[str, list[Any]]:
+        return {'samples': sorted(self.samples.items()), 'steps': sorted(self.steps)}
 
     def as_options(self) -> str:
         """For `--cfg-options`, in a shell."""

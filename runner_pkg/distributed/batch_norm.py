@@ -1,14 +1,12 @@
 """Turning BatchNorm into SyncBatchNorm and back, with each layer staying as it was set up."""
 
 from collections.abc import Callable
-from types import MethodType
 
-from mmengine.logging import MMLogger
 from mmengine.model import convert_sync_batchnorm, revert_sync_batchnorm
 from torch import nn
 
-from runner_pkg.compat.modules import BatchNorm
-from runner_pkg.errors import a_few
+from runner_pkg.compat.modules import BatchNorm, copy_own_train_method
+from runner_pkg.errors import ConfigError, a_few
 
 
 def _converted(module: nn.Module, convert: Callable[[nn.Module], nn.Module]) -> nn.Module:
@@ -20,8 +18,7 @@ def _converted(module: nn.Module, convert: Callable[[nn.Module], nn.Module]) -> 
         return module
     new = convert(module)
     new.training = module.training
-    if isinstance(own_train := vars(module).get('train'), MethodType):
-        vars(new)['train'] = MethodType(own_train.__func__, new)
+    copy_own_train_method(module, new)
     return new
 
 
@@ -45,14 +42,15 @@ def synchronised(model: nn.Module, implementation: str) -> nn.Module:
             new = layer if _is_synchronised(layer) else timms_conversion(layer)
         elif type(layer).forward is BatchNorm.forward:
             new = convert_sync_batchnorm(layer, implementation)
-        elif not _is_synchronised(layer):
+        elif layer.training and not _is_synchronised(layer):
             left.append(type(layer).__name__)
         return new
 
     model = _converted(model, convert)
     if left:
-        MMLogger.get_current_instance().warning(
-            f'sync_bn leaves {a_few(sorted(set(left)))} as it is, since it has its own forward.'
+        raise ConfigError(
+            f'sync_bn cannot convert {a_few(sorted(set(left)))}, which has its own forward. '
+            'Convert the layers when you build the model, and set sync_bn=False.'
         )
     return model
 

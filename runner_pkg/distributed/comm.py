@@ -7,6 +7,7 @@ accelerator and need no shared disk.
 import hashlib
 import io
 import pickle
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -16,7 +17,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from runner_pkg.compat.collectives import collectives_begun
+from runner_pkg.compat.collectives import collectives_begun, rendezvous_store
 
 T = TypeVar('T')
 _MEAN_SLOTS = 63
@@ -165,6 +166,22 @@ def any_rank(flags: list[bool]) -> list[bool]:
     return [bool(flag) for flag in merged.tolist()]
 
 
+def all_come_here(place: str, patience_s: float = 5.0) -> bool:
+    """Whether every rank makes this call soon. All that make it get the same answer.
+
+    It takes no collective, so the other ranks need not make it at all.
+    """
+    if world_size() == 1:
+        return True
+    store, deadline = rendezvous_store(), time.monotonic() + patience_s
+    count = store.add(place, 1)
+    while count < world_size() and time.monotonic() < deadline:
+        time.sleep(0.005)
+        count = store.add(place, 0)
+    answer = 'all' if count >= world_size() else 'some'
+    return bool(store.compare_set(f'{place}/answer', '', answer) == b'all')
+
+
 def mean_over_ranks(values: dict[str, float]) -> dict[str, float]:
     """The mean of each value over the ranks that have it.
 
@@ -181,5 +198,6 @@ def mean_over_ranks(values: dict[str, float]) -> dict[str, float]:
         means = dict(zip(keys, table[:, 1:].mean(0).tolist(), strict=False))
         return {key: means[key] for key in values}
     parts = all_gather(values)
-    found = {key: [part[key] for part in parts if key in part] for key in values}
+    every_key = dict.fromkeys(key for part in (values, *parts) for key in part)
+    found = {key: [part[key] for part in parts if key in part] for key in every_key}
     return {key: sum(each) / len(each) for key, each in found.items()}

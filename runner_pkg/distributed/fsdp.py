@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from runner_pkg.compat import heap
 from runner_pkg.compat.deferred import Deferred
@@ -13,20 +14,11 @@ from runner_pkg.compat.optim import wrappers_of
 from runner_pkg.distributed import comm, fsdp_plan
 from runner_pkg.errors import ConfigError
 
-
-def options_of(settings: Mapping[str, Any]) -> dict[str, Any]:
-    cfg = settings.get('fsdp')
-    return dict(cfg) if isinstance(cfg, Mapping) else {}
+if TYPE_CHECKING:
+    from runner_pkg.config.sections import FsdpConfig
 
 
-def shards_gradients(settings: Mapping[str, Any]) -> bool:
-    """Whether they are reduced in every step of an accumulation. Under a policy they must be, since
-    torch would keep them where no checkpoint finds them."""
-    options = options_of(settings)
-    return bool(options.get('shard_gradients') or options.get('mp_policy'))
-
-
-def shard(model: nn.Module, device: torch.device, settings: Mapping[str, Any]) -> nn.Module:
+def shard(model: nn.Module, device: torch.device, cfg: 'FsdpConfig') -> nn.Module:
     """The model is on the host. Only the unit that is being sharded is ever whole on the device."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -38,10 +30,11 @@ def shard(model: nn.Module, device: torch.device, settings: Mapping[str, Any]) -
             'fsdp: the model is on the meta device, so it has no weights. Give it as '
             'dict(type=...), which is built without memory and keeps its initialisation.'
         )
-    given = options_of(settings)
-    options = {key: given[key] for key in given.keys() & {'reshard_after_forward'}}
-    casting = {'mp_policy': fsdp_plan.policy(given['mp_policy'])} if given.get('mp_policy') else {}
-    units = fsdp_plan.units_of(model, given.get('layers'), cast=bool(casting))
+    options: dict[str, Any] = {}
+    if cfg.reshard_after_forward is not None:
+        options['reshard_after_forward'] = cfg.reshard_after_forward
+    casting = {'mp_policy': fsdp_plan.policy(cfg.mp_policy)} if cfg.mp_policy else {}
+    units = fsdp_plan.units_of(model, cfg.layers, cast=bool(casting))
     buffers: dict[torch.Tensor, torch.Tensor] = {}
     tapes = {each.tape for each in _held_by(model) if isinstance(each, Deferred)}
     mesh, done = init_device_mesh(device.type, (comm.world_size(),)), set[nn.Module]()
@@ -55,6 +48,20 @@ def shard(model: nn.Module, device: torch.device, settings: Mapping[str, Any]) -
     for tape in tapes:
         tape.close()
     return model.to(device)  # which tells a data preprocessor
+
+
+def point_at_shards(
+    optimizer: Optimizer, names: Mapping[nn.Parameter, str], model: nn.Module
+) -> None:
+    """Sharding replaces each parameter. `names` are those of the parameters from before it."""
+    sharded = dict(model.named_parameters(remove_duplicate=False))
+    for group in optimizer.param_groups:
+        for index, whole_parameter in enumerate(group['params']):
+            if whole_parameter not in names:
+                continue
+            group['params'][index] = shard = sharded[names[whole_parameter]]
+            if state := optimizer.state.pop(whole_parameter, None):  # Adagrad has some at once
+                optimizer.state[shard] = {key: sharded_as(shard, state[key]) for key in state}
 
 
 def _own_state(module: nn.Module) -> dict[str, torch.Tensor]:

@@ -17,10 +17,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
-from runner_pkg.devices.device import BACKENDS, Device, choose_device
+from runner_pkg import files
 from runner_pkg.distributed import comm
+from runner_pkg.distributed.device import BACKENDS, Device, choose_device
 from runner_pkg.errors import ConfigError
-from runner_pkg.filesystem import files
 
 LAUNCHERS = ('none', 'pytorch', 'slurm')
 _SLURM = {'RANK': 'SLURM_PROCID', 'WORLD_SIZE': 'SLURM_NTASKS', 'LOCAL_RANK': 'SLURM_LOCALID'}
@@ -48,9 +48,10 @@ def slurm_environment(env: Mapping[str, str], port: int | None) -> dict[str, str
     found = {ours: env.get(theirs, '0') for ours, theirs in _SLURM.items()}
     lists = ('SLURM_STEP_NODELIST', 'SLURM_JOB_NODELIST', 'SLURM_NODELIST')
     nodes = next((env[name] for name in lists if name in env), 'localhost')
-    per_node = re.match(r'\d+', env.get('SLURM_TASKS_PER_NODE', ''))
-    if per_node:
-        found['LOCAL_WORLD_SIZE'] = per_node[0]
+    counts = env.get('SLURM_STEP_TASKS_PER_NODE') or env.get('SLURM_TASKS_PER_NODE', '')
+    runs = re.findall(r'(\d+)(?:\(x(\d+)\))?', counts)  # as in 8(x2),1
+    if per_node := [count for count, nodes in runs for _ in range(int(nodes or 1))]:
+        found['LOCAL_WORLD_SIZE'] = per_node[int(env.get('SLURM_NODEID', 0)) % len(per_node)]
     # A port from the job's number keeps two jobs on one machine apart.
     default_port = 20000 + int(env.get('SLURM_JOB_ID', 9500)) % 10000
     found['MASTER_ADDR'] = env.get('MASTER_ADDR', first_host(nodes))
@@ -104,8 +105,8 @@ def _refuse_a_shared_device(device: Device) -> None:
     for rank, serial in enumerate(serials):
         if serial and (first := serials.index(serial)) != rank:
             raise ConfigError(
-                f'device: ranks {first} and {rank} have the same {device.kind} device. Give each '
-                "its own with srun's --gpus-per-task=1, or start fewer tasks."
+                f'device: ranks {first} and {rank} have the same {device.kind} device. Start as '
+                'many tasks on each node as it has devices, with --ntasks-per-node.'
             )
 
 

@@ -5,11 +5,10 @@ import itertools
 import weakref
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.distributed as dist
-from mmengine.logging import MMLogger
 from mmengine.model import MMDistributedDataParallel, is_model_wrapper
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -19,7 +18,11 @@ from runner_pkg.distributed import comm, fsdp
 from runner_pkg.distributed.batch_norm import synchronised
 from runner_pkg.registry import MODEL_WRAPPERS, lookup
 
+if TYPE_CHECKING:
+    from runner_pkg.config.sections import FsdpConfig
+
 _orders: weakref.WeakKeyDictionary[nn.Module, dict[int, None]] = weakref.WeakKeyDictionary()
+_exchanged: weakref.WeakKeyDictionary[nn.Module, set[nn.Parameter]] = weakref.WeakKeyDictionary()
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -27,16 +30,17 @@ def unwrap(model: nn.Module) -> nn.Module:
     return cast(nn.Module, model.module) if is_model_wrapper(model) else model
 
 
-def wrap(model: nn.Module, device: torch.device, settings: Mapping[str, Any]) -> nn.Module:
-    if settings.get('sync_bn') and device.type == 'cpu':
-        MMLogger.get_current_instance().warning(
-            'sync_bn has no effect on the CPU: each rank normalises with its own batch.'
-        )
-    elif settings.get('sync_bn'):
+def wrap(
+    model: nn.Module,
+    device: torch.device,
+    settings: Mapping[str, Any],
+    sharding: 'FsdpConfig | None' = None,
+) -> nn.Module:
+    if settings.get('sync_bn') and device.type != 'cpu':
         kind = settings['sync_bn']
         model = synchronised(model, 'torch' if kind is True else kind)
-    if settings.get('fsdp'):
-        return fsdp.shard(model, device, settings)
+    if sharding:
+        return fsdp.shard(model, device, sharding)
     options = dict(settings.get('model_wrapper_cfg') or {_buffer_option(): False})
     wrapper = lookup(MODEL_WRAPPERS, options.pop('type', MMDistributedDataParallel))
     if wrapper is MMDistributedDataParallel and not hasattr(model, 'data_preprocessor'):
@@ -47,6 +51,7 @@ def wrap(model: nn.Module, device: torch.device, settings: Mapping[str, Any]) ->
     wrapped: nn.Module = wrapper(module=model, **options)
     if type(wrapped) in (DistributedDataParallel, MMDistributedDataParallel):
         _watch_bucket_order(wrapped)
+        _exchanged[wrapped] = {weight for weight in model.parameters() if weight.requires_grad}
     return wrapped
 
 
@@ -58,6 +63,11 @@ def _buffer_option() -> str:
 
 def is_ddp(model: nn.Module) -> bool:
     return isinstance(model, DistributedDataParallel)
+
+
+def exchanged_by(model: nn.Module) -> set[nn.Parameter] | None:
+    """DDP knows only of the parameters that trained when it was made. None for any other model."""
+    return _exchanged.get(model)
 
 
 def broadcast_state(model: nn.Module, *, only_buffers: bool = False) -> None:

@@ -12,9 +12,9 @@ from mmengine.evaluator import BaseMetric
 from mmengine.logging import MMLogger
 
 from runner_pkg.config.values import whole_number
-from runner_pkg.devices.transfer import Download
+from runner_pkg.distributed.transfer import Download
 from runner_pkg.errors import ConfigError
-from runner_pkg.filesystem.files import jsonable, replacing
+from runner_pkg.files import jsonable, make_way, replacing
 
 
 def cutoffs(name: str, value: int | Sequence[int]) -> tuple[int, ...]:
@@ -82,6 +82,7 @@ def _save(path: Path, records: Iterable[Any]) -> None:
         path = Path(logger.log_file).parent / path
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        make_way(path, b'{"index":0,')
         with replacing(path) as file:
             for index, record in enumerate(records):
                 fields = {f.name: getattr(record, f.name) for f in dataclasses.fields(record)}

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from runner_pkg.devices.transfer import fetched
+from runner_pkg.distributed.transfer import fetched
 from runner_pkg.errors import ConfigError, InputError
 from runner_pkg.evaluation.base import SampleMetric, cutoffs
 from runner_pkg.evaluation.named import imported

@@ -9,10 +9,10 @@ from torch.utils.data import Dataset
 
 from runner_pkg.examples.mnist import MnistDigits
 
-Scene = tuple[torch.Tensor, dict[str, torch.Tensor]]
+BatchAtStep = tuple[torch.Tensor, dict[str, torch.Tensor]]
 
 
-class DigitScenes(Dataset[Scene]):
+class DigitScenes(Dataset[BatchAtStep]):
     """In torchvision's form: an image, and its `boxes` and `labels`. Label 0 is the background."""
 
     def __init__(self, split: str, count: int) -> None:
@@ -21,7 +21,7 @@ class DigitScenes(Dataset[Scene]):
     def __len__(self) -> int:
         return self.count
 
-    def __getitem__(self, index: int) -> Scene:
+    def __getitem__(self, index: int) -> BatchAtStep:
         digit, label = self.digits[index * len(self.digits) // self.count]
         top, left = index * 7 % 36, index * 11 % 36
         image = torch.zeros(3, 64, 64)

@@ -1,7 +1,5 @@
 """A small language model over bytes, and text for it or for a model from transformers."""
 
-import gzip
-import re
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +20,17 @@ def read_text(path: str | None) -> str:
         from pydoc_data.topics import topics
 
         return '\n'.join(topics[name] for name in sorted(topics))
+    file = Path(path).expanduser()
     try:
-        with open(Path(path).expanduser(), 'rb') as file:
-            stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b'\x1f\x8b' else file
-            data = stream.read(MAX_TEXT_BYTES + 1)
-        if len(data) > MAX_TEXT_BYTES:
+        if file.stat().st_size > MAX_TEXT_BYTES:
             raise InputError(f'{path} holds more than {MAX_TEXT_BYTES >> 20} MB of text.')
-        text = data.decode('utf-16' if data[:2] in (b'\xff\xfe', b'\xfe\xff') else 'utf-8-sig')
+        return file.read_text('utf-8-sig')
     except UnicodeDecodeError as error:
-        raise InputError(f'{path} is not UTF-8 (byte {error.start}). Save it as UTF-8.') from None
-    except (OSError, EOFError) as error:
+        raise InputError(
+            f'{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8, uncompressed.'
+        ) from None
+    except OSError as error:
         raise InputError(f'{path} cannot be read: {error}') from None
-    return re.sub(r'\r\n?', '\n', text)
 
 
 @DATASETS.register_module()

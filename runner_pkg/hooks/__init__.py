@@ -5,6 +5,7 @@ from runner_pkg.hooks.checkpoint_hook import CheckpointHook
 from runner_pkg.hooks.cprofile_hook import CProfileHook
 from runner_pkg.hooks.diagnosis_hook import DiagnosisHook
 from runner_pkg.hooks.dist_sampler_seed_hook import DistSamplerSeedHook
+from runner_pkg.hooks.ema_hook import EMAHook
 from runner_pkg.hooks.export_hook import ExportHook
 from runner_pkg.hooks.iter_timer_hook import IterTimerHook
 from runner_pkg.hooks.logger_hook import LoggerHook
@@ -28,6 +29,7 @@ __all__ = [
     'CheckpointHook',
     'DiagnosisHook',
     'DistSamplerSeedHook',
+    'EMAHook',
     'ExportHook',
     'Hook',
     'IterTimerHook',

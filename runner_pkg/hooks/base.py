@@ -1,10 +1,10 @@
 """The base class of hooks, and the part of a runner that they may rely on."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from mmengine.config import Config
 from mmengine.hooks import Hook as StockHook
@@ -15,32 +15,33 @@ from mmengine.visualization import Visualizer
 from torch import nn
 from torch.utils.data import DataLoader
 
-from runner_pkg.compat.optim import Scheduler
-from runner_pkg.devices.device import Device
+from runner_pkg.compat.optim import Schedulers
+from runner_pkg.data.loader import ResumableLoader
 from runner_pkg.distributed import comm
-from runner_pkg.models.learner import Learner
+from runner_pkg.distributed.device import Device
+from runner_pkg.errors import StepError
+from runner_pkg.loops.train_module import TrainModule
 from runner_pkg.state.saving import SaveRequest, point_and_prune
-from runner_pkg.timeline.recorder import Timeline
+from runner_pkg.timer import Timeline
+
+if TYPE_CHECKING:
+    from runner_pkg.runner import Runner
+
+Method = TypeVar('Method', bound=Callable[..., None])
 
 
 class RunnerLike(Protocol):
     """What both our Runner and mmengine's offer.
 
-    Our Runner adds `timeline`, `loss`, `phase`, `halt`, `request_save` and `register_state`. A hook
-    that must also run on mmengine's reaches those with `getattr`.
+    A hook that must also run on mmengine's reaches all else with `getattr`.
     """
 
     message_hub: MessageHub
     logger: MMLogger
-    visualizer: Visualizer
     log_processor: LogProcessor
     cfg: Config
-    iter: int
-    epoch: int
-    max_iters: int
-    max_epochs: int
     model: nn.Module
-    param_schedulers: list[Scheduler] | dict[str, list[Scheduler]] | None
+    param_schedulers: Schedulers
     optim_wrapper: OptimWrapper
     train_dataloader: DataLoader[Any]
     val_dataloader: DataLoader[Any]
@@ -58,39 +59,102 @@ class RunnerLike(Protocol):
     _resume: bool
     _log_dir: str
 
+    @property
+    def visualizer(self) -> Visualizer: ...
+
+    @property
+    def iter(self) -> int: ...
+
+    @property
+    def epoch(self) -> int: ...
+
+    @property
+    def max_iters(self) -> int: ...
+
+    @property
+    def max_epochs(self) -> int: ...
+
     def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None: ...
 
-    def register_hook(self, hook: Any, priority: str | int | None = None) -> None: ...
+    def register_hook(self, hook: Any, priority: str | int | None = None) -> Any: ...
 
 
-class OurRunner(RunnerLike, Protocol):
-    """For a hook that runs on our Runner alone."""
-
-    timeline: Timeline
-    phase: str | None
-
-    def halt(self, reason: str, *, save: bool = False) -> None: ...
+def _empty(method: Method) -> Method:
+    """Marks a stage that does nothing, so that a hook which leaves it so is never called there."""
+    vars(method)['is_empty_stage'] = True
+    return method
 
 
 class Hook(StockHook):  # type: ignore[misc]
-    """mmengine's hook points, `on_exception`, `after_failure` and `after_going_back`.
+    """mmengine's stages, and those below, which only our Runner calls.
 
     A hook that defines `state_dict` and `load_state_dict` keeps its state across a resume.
+
+    Example:
+        >>> class StopEarly(Hook):
+        ...     def after_val_epoch(self, runner, metrics=None):
+        ...         if metrics['loss'] < 0.1:
+        ...             runner.halt('the loss is low enough', save=True)
     """
 
     # The phase of the timeline that its time goes to, in place of `hook:<class>`.
     timeline_phase: str | None = None
     # Whether it gives the device no work. It holds only for the class that sets it.
     host_only = False
+    # Whether the replay of a failure calls it. None: only if the failure does not come without it.
+    replayed: bool | None = None
 
-    def on_exception(self, runner: RunnerLike, exception: BaseException) -> None:
+    @_empty
+    def before_build(self, runner: 'Runner') -> None:
+        """The runner is about to build parts: in its constructor, and first thing in `train()`."""
+
+    @_empty
+    def after_build(self, runner: 'Runner') -> None:
+        """They are built, or that has failed."""
+
+    @_empty
+    def before_steps(self, runner: 'Runner') -> None:
+        """After `before_train`, and again after going back. All state is restored by now."""
+
+    @_empty
+    def before_update(self, runner: 'Runner') -> None:
+        """Before each real update. The gradients are whole and unscaled, and not yet clipped."""
+
+    @_empty
+    def after_update(self, runner: 'Runner') -> None:
+        """After each real update, while the gradients are still there."""
+
+    @_empty
+    def between_steps(self, runner: 'Runner') -> None:
+        """After each step and each epoch, once the counters have moved on. The state is whole."""
+
+    @_empty
+    def on_tick(self, runner: 'Runner') -> None:
+        """Between steps, a few times a second. Ranks do not tick together."""
+
+    @_empty
+    def on_sync(self, runner: 'Runner') -> None:
+        """On all ranks at once, soon after one has called `runner.stopper.request_sync()`."""
+
+    @_empty
+    def on_load_error(self, runner: 'Runner', loader: ResumableLoader, error: Exception) -> None:
+        """A batch did not load. The error goes on unless a hook calls `loader.retry_batch()`."""
+
+    @_empty
+    def on_bad_step(self, runner: 'Runner', error: StepError) -> None:
+        """On all ranks, after a NaN. The error goes on unless a hook rewinds the run."""
+
+    @_empty
+    def after_going_back(self, runner: 'Runner') -> None:
+        """The run is back at `runner.iter`, and the later steps will come again."""
+
+    @_empty
+    def on_exception(self, runner: 'Runner', exception: BaseException) -> None:
         """Called in place of `after_run` when an error or a signal ends the run."""
 
-    def after_failure(self, runner: RunnerLike, exception: BaseException) -> None:
+    @_empty
+    def after_failure(self, runner: 'Runner', exception: BaseException) -> None:
         """Called after `on_exception`, once the diagnosis and `failure.json` are written."""
-
-    def after_going_back(self, runner: RunnerLike) -> None:
-        """`skip_bad` has put the run back to `runner.iter`, and the later steps will come again."""
 
     @contextmanager
     def never_fatal(self, runner: RunnerLike, what: str) -> Iterator[None]:
@@ -140,9 +204,9 @@ def mark_profiled(runner: RunnerLike, on: bool) -> None:
         timeline.set_profiled(on)
 
 
-def learner_of(runner: RunnerLike) -> Learner:
-    """A Learner with the runner's model and loss, and with no optimizer."""
-    return Learner(runner.model, Device.of(runner.model).place, getattr(runner, 'loss', None))
+def train_module_of(runner: RunnerLike) -> TrainModule:
+    """The runner's model and loss, and with no optimizer."""
+    return TrainModule(runner.model, Device.of(runner.model).place, getattr(runner, 'loss', None))
 
 
 def ask_for_save(runner: RunnerLike, request: SaveRequest, *, by_epoch: bool) -> None:

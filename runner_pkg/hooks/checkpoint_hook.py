@@ -17,14 +17,14 @@ from runner_pkg.config.values import seconds, whole_number
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError, nearest, suggest
 from runner_pkg.hooks.base import Hook, RunnerLike, ask_for_save
-from runner_pkg.logs.direction import is_better, rule_for, score_to_rank_by
-from runner_pkg.logs.values import scalars_of
+from runner_pkg.hooks.best_models import BestModels, Ranking, bring_along, metric_to_rank_by
+from runner_pkg.logs.direction import rule_for
+from runner_pkg.logs.history import scalars_of
 from runner_pkg.loops.triggers import ClockTrigger, Trigger
-from runner_pkg.registry import HOOKS
+from runner_pkg.registry import HOOKS, is_our_config
 from runner_pkg.state import weights
 from runner_pkg.state.plain import Flattener
 from runner_pkg.state.policy import CheckpointPolicy, checkpoint_folder, policy_among
-from runner_pkg.state.saving import SaveRequest
 from runner_pkg.state.store import check_folder, put
 
 _CONTENT = ('meta', 'state_dict', 'ema_state_dict', 'optimizer', 'param_schedulers', 'message_hub')
@@ -41,6 +41,7 @@ class CheckpointHook(Hook, passing_for(stock.CheckpointHook)):  # type: ignore[m
     '15m' added."""
 
     priority = 'VERY_LOW'
+    replayed = False
     host_only = True
 
     def __init__(
@@ -125,10 +126,18 @@ class CheckpointHook(Hook, passing_for(stock.CheckpointHook)):  # type: ignore[m
         check_folder(folder, self.backend_args, 'CheckpointHook')
         wants_val = self.save_best or 'val' in self.phases
         if wants_val and runner.val_loop is None:
-            runner.logger.warning("save_best and phases='val' do nothing without a val_dataloader.")
+            problem = "save_best and phases='val' do nothing without a val_dataloader."
+            if is_our_config(runner.cfg):
+                raise ConfigError(f'CheckpointHook: {problem} Add one, or remove them.')
+            runner.logger.warning(problem)
 
     def before_train(self, runner: RunnerLike) -> None:
-        self._training = True
+        self._training, policy, hub = True, self._policy(runner), runner.message_hub
+        for key in self.save_best:
+            name = f'best_ckpt{self._suffix_of(key, policy)}'
+            if path := hub.get_info(name):
+                bring_along(runner, [path], policy)
+                hub.update_info(name, policy.path(os.path.basename(path)))
         if self._clock:
             self._clock.begin(runner.iter)
 
@@ -161,7 +170,7 @@ class CheckpointHook(Hook, passing_for(stock.CheckpointHook)):  # type: ignore[m
         inside = self.by_epoch and getattr(runner.train_loop, 'validates_inside_an_epoch', False)
         name = f'iter_{runner.iter}.pth' if inside else self.filename_tmpl.format(done)
         for key in self.save_best:
-            self._save_if_best(runner, key, scalars, name, meta)
+            self._save_if_best(runner, key, scalars, name)
         if 'val' in self.phases and not inside and self._trigger.due(done, total):
             self._save(runner, done, meta)
 
@@ -175,43 +184,36 @@ class CheckpointHook(Hook, passing_for(stock.CheckpointHook)):  # type: ignore[m
         runner.logger.info(f'Saving {os.path.basename(request.path)}')
         ask_for_save(runner, request, by_epoch=self.by_epoch)
 
+    def _suffix_of(self, key: str, policy: CheckpointPolicy) -> str:
+        return policy.key(f'_{key}' if len(self.save_best) > 1 else '')
+
     def _save_if_best(
-        self,
-        runner: RunnerLike,
-        key: str,
-        scalars: dict[str, float],
-        name: str,
-        meta: dict[str, int],
+        self, runner: RunnerLike, key: str, scalars: dict[str, float], name: str
     ) -> None:
+        """The ranking is in the hub, under mmengine's keys."""
         hub, policy = runner.message_hub, self._policy(runner)
-        suffix = policy.key(f'_{key}' if len(self.save_best) > 1 else '')
-        metric = next(iter(scalars), key) if key == 'auto' else key
-        score = score_to_rank_by(scalars, metric, 'save_best', runner.logger.warning)
-        if score is None:
+        suffix = self._suffix_of(key, policy)
+        wanted = next(iter(scalars), key) if key == 'auto' else key
+        has_ranked = hub.get_info(f'best_score{suffix}') is not None
+        metric = metric_to_rank_by(runner, wanted, scalars, 'save_best', has_ranked=has_ranked)
+        if metric is None:
             return
+        score = scalars[metric]
         try:
             rule = rule_for(metric, self._rules[key], *self._greater_and_less_keys)
         except ConfigError as error:
-            runner.logger.warning(f'No best model is kept: {error}')
-            return
-        if not is_better(score, hub.get_info(f'best_score{suffix}'), rule):
-            return
-        path = policy.path(f'best_{metric}_{name}'.replace('/', '_'))
-        older = hub.get_info(f'best_ckpt{suffix}')
-        hub.update_info(f'best_score{suffix}', score)
-        hub.update_info(f'best_ckpt{suffix}', path)
-        runner.logger.info(f'Best {metric} so far: {score:.4f}. Saving {os.path.basename(path)}')
-        request = SaveRequest(
-            path,
-            latest=False,
-            optimizer=False,
-            schedulers=False,
-            background=self.background,
+            raise ConfigError(f'save_best: {error}') from None
+        ranking: Ranking = []
+        if (best_score := hub.get_info(f'best_score{suffix}')) is not None:
             # By name in our own folder: the path may be that of a work_dir that was copied.
-            remove=[policy.path(os.path.basename(older))] if older else [],
-            meta=meta,
-            backend_args=self.backend_args,
-        )
+            ranking = [(best_score, os.path.basename(hub.get_info(f'best_ckpt{suffix}') or ''))]
+        best = BestModels(metric, rule, 1, policy)
+        if not (found := best.consider(runner, scalars, f'best_{metric}_{name}', ranking)):
+            return
+        ((_, name),), request = found
+        hub.update_info(f'best_score{suffix}', score)
+        hub.update_info(f'best_ckpt{suffix}', request.path)
+        runner.logger.info(f'Best {metric} so far: {score:.4f}. Saving {name}')
         ask_for_save(runner, request, by_epoch=False)
 
     def after_train(self, runner: RunnerLike) -> None:

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from runner_pkg import files
 from runner_pkg.config.values import whole_number
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError, suggest
-from runner_pkg.filesystem import files
 from runner_pkg.hooks.base import Hook, RunnerLike, mark_profiled
 from runner_pkg.profiling.window import Window
 from runner_pkg.registry import HOOKS
@@ -23,6 +23,7 @@ class CProfileHook(Hook):
     """Profiles `profile_times` steps, after the first `start` of this run. Workers are not seen."""
 
     priority = 'VERY_LOW'
+    replayed = False
     timeline_phase = 'profiling'
     host_only = True
 

@@ -9,15 +9,17 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from runner_pkg.compat.hooks import averaged_weights
+from runner_pkg.compat.modules import pytree, uncompiled
 from runner_pkg.data.batches import count_samples
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError, suggest
-from runner_pkg.filesystem.outputs import make_folder, path_argument
-from runner_pkg.hooks.base import Hook, RunnerLike, learner_of
-from runner_pkg.models.side_pass import arguments_for, bare_model, require_whole, undisturbed
-from runner_pkg.models.tensor_call import TensorCall, only_tensors
+from runner_pkg.files import make_folder, path_argument
+from runner_pkg.hooks.base import Hook, RunnerLike, train_module_of
+from runner_pkg.loops.side_pass import arguments_for, bare_model, require_whole, undisturbed
+from runner_pkg.loops.tensor_call import TensorCall, only_tensors
 from runner_pkg.registry import HOOKS
 from runner_pkg.state.sources import HUB_FILES
 
@@ -34,7 +36,7 @@ def _is_free_or_a_model(folder: Path) -> bool:
     if not folder.is_dir():
         return False
     names = {each.name for each in folder.iterdir()}
-    return not names or bool(names & set(HUB_FILES))
+    return not names or bool(names & {*HUB_FILES, 'diffusion_pytorch_model.safetensors'})
 
 
 @HOOKS.register_module()
@@ -44,10 +46,12 @@ class ExportHook(Hook):
     The file gets its name only once it has loaded and matched the model's outputs, with
     `dynamic_batch` at two batch sizes. `omit` names keys of a dict batch not to pass on.
     `format='pretrained'` writes the folder of the model's own `save_pretrained` instead.
+    `module` is the path of a part to export alone, with the inputs of its first call.
     """
 
     # After the hooks that load the best weights when training ends.
     priority = 'LOWEST'
+    replayed = False
 
     def __init__(
         self,
@@ -57,9 +61,12 @@ class ExportHook(Hook):
         dynamic_batch: bool = True,
         omit: Sequence[str] = (),
         tolerance: float = 1e-4,
+        module: str | None = None,
     ) -> None:
         if format not in tuple(_DEFAULT_PATHS):
             raise ConfigError(f'format cannot be {format!r}.{suggest(format, _DEFAULT_PATHS)}')
+        if format in ('trace', 'script') and not hasattr(torch.jit, format):
+            raise ConfigError(f"torch {torch.__version__} has no TorchScript. Set format='export'.")
         self.format = format
         self.path = path_argument('path', _DEFAULT_PATHS[format] if path is None else path)
         if format == 'export' and self.path.suffix != '.pt2':
@@ -71,14 +78,50 @@ class ExportHook(Hook):
         self.dynamic_batch = dynamic_batch
         self.omit = tuple(omit)
         self.tolerance = tolerance
+        self.module = module
         self._batch: Any = None
+        self._inputs: tuple[tuple[Any, ...], dict[str, Any]] | None = None  # of `module`
+        self._listening: RemovableHandle | None = None
+
+    def _part(self, runner: RunnerLike) -> nn.Module:
+        model = bare_model(train_module_of(runner))
+        parts = dict(model.named_modules(remove_duplicate=False))
+        if (path := self.module or '') not in parts:
+            hint = suggest(path, filter(None, parts))
+            raise ConfigError(f"ExportHook: the model has no part '{path}'.{hint}")
+        return uncompiled(parts[path])
+
+    def _note_inputs(self, part: nn.Module, *inputs: Any) -> None:
+        def copied(tensor: torch.Tensor) -> torch.Tensor:
+            kind, own = tensor.device.type, next(part.parameters(), torch.empty(0)).dtype
+            is_cast = torch.is_autocast_enabled(kind) and tensor.is_floating_point()
+            return tensor.detach().to(own if is_cast else tensor.dtype, copy=True)
+
+        if self._inputs is None:
+            self._inputs = pytree.tree_map_only(torch.Tensor, copied, inputs)
+
+    def _stop_listening(self) -> None:
+        if self._listening:
+            self._listening.remove()
+            self._listening = None
+
+    def after_train_iter(
+        self, runner: RunnerLike, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    ) -> None:
+        self._stop_listening()
+
+    def on_exception(self, runner: RunnerLike, exception: BaseException) -> None:
+        self._stop_listening()
 
     def before_train(self, runner: RunnerLike) -> None:
         self._timestamp = runner.timestamp
         path = Path(runner.work_dir, self.path).absolute()
         make_folder('path', path.parent)
+        peers = (hook for hook in getattr(runner, 'hooks', ()) if isinstance(hook, ExportHook))
+        if sum(hook.path == self.path for hook in peers) > 1:
+            raise ConfigError(f'ExportHook: two of them would write {self.path}. Give each a path.')
+        model = self._part(runner)
         if self.format == 'pretrained':
-            model = bare_model(learner_of(runner))
             if not hasattr(model, 'save_pretrained'):
                 raise ConfigError(
                     "ExportHook: format='pretrained' needs a model with save_pretrained, and "
@@ -91,7 +134,12 @@ class ExportHook(Hook):
             raise ConfigError(f'ExportHook: path must name a file, and {path} is a folder.')
 
     def before_train_iter(self, runner: RunnerLike, batch_idx: int, data_batch: Any = None) -> None:
-        if self._batch is None and comm.rank() == 0 and self.format != 'pretrained':
+        if comm.rank() or self.format == 'pretrained':
+            return
+        if self.module and self._inputs is None and not self._listening:
+            part = self._part(runner)
+            self._listening = part.register_forward_pre_hook(self._note_inputs, with_kwargs=True)
+        if self._batch is None:
             self._batch = data_batch
             with self.never_fatal(runner, 'copy the first batch'):
                 self._batch = copy.deepcopy(data_batch)
@@ -99,7 +147,7 @@ class ExportHook(Hook):
     def after_train(self, runner: RunnerLike) -> None:
         if comm.rank() != 0:
             return
-        model, path = bare_model(learner_of(runner)), Path(runner.work_dir, self.path).absolute()
+        model, path = self._part(runner), Path(runner.work_dir, self.path).absolute()
         averaged = averaged_weights(getattr(runner, 'hooks', ()))
         with self.never_fatal(runner, f'export the model to {path}'), averaged:
             require_whole(model)
@@ -115,9 +163,19 @@ class ExportHook(Hook):
         """Returns a description of the inputs."""
         # A run that is resumed at its end sees no batch.
         batch = next(iter(runner.train_dataloader)) if self._batch is None else self._batch
-        args, kwargs = arguments_for(learner_of(runner), batch)
+        args, kwargs = self._inputs or arguments_for(train_module_of(runner), batch)
+        if self.module and self._inputs is None:
+            whole = bare_model(train_module_of(runner))
+            with (
+                undisturbed(whole),
+                model.register_forward_pre_hook(self._note_inputs, with_kwargs=True),
+            ):
+                whole(*args, **kwargs)
+            if self._inputs is None:
+                raise RuntimeError(f"'{self.module}' was never called.")
+            args, kwargs = self._inputs
         call = TensorCall(model, args, {k: v for k, v in kwargs.items() if k not in self.omit})
-        samples = count_samples(batch) or 1
+        samples = count_samples(call.example() if self.module else batch) or 1
         self._export(call, samples, path)
         return ', '.join(self._describe(tensor, samples) for tensor in call.example())
 

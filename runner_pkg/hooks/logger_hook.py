@@ -2,39 +2,32 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from datetime import timedelta
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import mmengine.hooks as stock
 from mmengine import fileio
-from mmengine.dataset import InfiniteSampler
 
 from runner_pkg.compat.hooks import passing_for
 from runner_pkg.config.text import redacted_source
 from runner_pkg.config.values import whole_number
-from runner_pkg.data.batches import count_samples, length_of
-from runner_pkg.data.seeking import batch_size_of, sampler_of
-from runner_pkg.devices.device import Device
+from runner_pkg.data.batches import length_of
 from runner_pkg.distributed import comm
-from runner_pkg.hooks.base import Hook, RunnerLike, is_training, learner_of, progress_of
-from runner_pkg.hooks.sink_hook import sink_context, train_record
-from runner_pkg.logs.names import is_rate
+from runner_pkg.hooks.base import Hook, RunnerLike, is_training, progress_of, train_module_of
+from runner_pkg.hooks.log_window import LogWindow
+from runner_pkg.hooks.sink_hook import listen_to_the_logbook, sink_context
+from runner_pkg.logs.history import scalars_of
 from runner_pkg.logs.redact import redact_text
-from runner_pkg.logs.sinks.base import Kind, Record
-from runner_pkg.logs.sinks.json_lines import JsonLinesSink, Mark
-from runner_pkg.logs.values import scalars_of, steps_taken, train_values
+from runner_pkg.logs.sinks.base import Kind, Media, Record, Sink
+from runner_pkg.logs.sinks.console import LineSink
+from runner_pkg.logs.sinks.json_lines import FilePosition, JsonLinesSink
+from runner_pkg.logs.sinks.visualizer import VisualizerSink
 from runner_pkg.loops.triggers import Trigger
 from runner_pkg.registry import HOOKS
 from runner_pkg.state.store import check_folder, is_remote, put
-
-
-def _batch_sizes(loader: Any) -> tuple[float, int]:
-    """The size of a batch, or 0 if the loader does not say, and how much the last one lacks."""
-    size, batches, sampler = batch_size_of(loader) or 0, length_of(loader), sampler_of(loader)
-    samples = None if isinstance(sampler, InfiniteSampler) else length_of(sampler)
-    return size, max(0, size * batches - samples) if batches and samples else 0
 
 
 @HOOKS.register_module()
@@ -45,6 +38,7 @@ class LoggerHook(Hook, passing_for(stock.LoggerHook)):  # type: ignore[misc]
     """
 
     priority = 'BELOW_NORMAL'
+    replayed = False
     host_only = True
 
     def __init__(
@@ -64,43 +58,42 @@ class LoggerHook(Hook, passing_for(stock.LoggerHook)):  # type: ignore[misc]
         self.out_dir, self.keep_local = out_dir, keep_local
         self.out_suffix = (out_suffix,) if isinstance(out_suffix, str) else tuple(out_suffix)
         self.backend_args = backend_args or file_client_args
-        self._sink = JsonLinesSink()
-        self._loaded_mark: Mark | None = None
-        self._began = self._writes = False
-        self._logged_iter = self._epoch_steps = 0
+        self._json_lines = JsonLinesSink()
+        self._loaded_mark: FilePosition | None = None
+        self._sinks: list[Sink] = []  # on rank 0
+        self._began = False
+        self._logged_iter, self._epoch_steps = 0, 0.0
         self._epoch_sums: dict[str, float] = {}
+        self._epoch_counts: dict[str, float] = {}
+        self._epoch_samples = 0.0
         self._curve_owners: dict[str, str] = {}
 
     def before_run(self, runner: RunnerLike) -> None:
         if self.out_dir:
             check_folder(self.out_dir, self.backend_args, 'LoggerHook out_dir')
-        self._writes = comm.rank() == 0
-        if self._writes:
-            self._sink.open(sink_context(runner, training=is_training(runner)))
-        self._device = Device.of(runner.model)
-        # Values also go to the visualizer, since mmengine's users have scripts that read vis_data/.
-        self._uses_visualizer = (
-            bool(runner.cfg.get('visualizer')) or learner_of(runner).has_own_step
-        )
+        if comm.rank() == 0:
+            self._json_lines.open(sink_context(runner, training=is_training(runner)))
+            self._sinks = [
+                self._json_lines,
+                LineSink(runner.logger, runner.log_processor.num_digits),
+            ]
+            if runner.cfg.get('visualizer') or train_module_of(runner).has_own_step:
+                by_epoch = self.log_metric_by_epoch and runner.log_processor.by_epoch
+                self._sinks.append(
+                    VisualizerSink(runner, self._curve_owners, metrics_by_epoch=by_epoch)
+                )
+            listen_to_the_logbook(runner, self, partial(self._write, runner))
         processor = runner.cfg.get('log_processor')
-        self._window = processor.get('window_size') if isinstance(processor, dict) else None
-        self._digits = runner.log_processor.num_digits
+        self._window_size = processor.get('window_size') if isinstance(processor, dict) else None
 
     def before_train(self, runner: RunnerLike) -> None:
         self._began = True
         self._by_epoch = getattr(runner, 'by_epoch', runner.log_processor.by_epoch)
-        self._length = length_of(runner.train_dataloader) if self._by_epoch else runner.max_iters
-        self._samples, self._short_by = _batch_sizes(runner.train_dataloader)
-        if self._short_by and not self._by_epoch:
-            self._samples -= self._short_by / len(runner.train_dataloader)
-        # An epoch's last window is logged if asked for, or if it is the only one.
-        logs_last = not (
-            self.ignore_last and self._by_epoch and (self._length or 0) > self.interval
-        )
-        self._trigger = Trigger(self.interval, at_end=logs_last)
-        if self._sink.resumed_at is None:
+        self._read_length(runner)
+        if self._json_lines.resumed_at is None:
             self._logged_iter = runner.iter
-        self._sink.rewind(runner.iter)
+        self._window = LogWindow(runner, self._logged_iter, self)
+        self._json_lines.rewind(runner.iter)
         hub = runner.message_hub
         if hasattr(hub, 'keep_at_least'):
             whole = any(
@@ -108,79 +101,67 @@ class LoggerHook(Hook, passing_for(stock.LoggerHook)):  # type: ignore[misc]
             )
             hub.keep_at_least(max(self.interval, self._length or 0) if whole else self.interval)
 
+    def _read_length(self, runner: RunnerLike) -> None:
+        """Our loop knows each epoch's once `before_train_epoch` is over, the same on all ranks."""
+        self._length: int | None = runner.max_iters
+        if self._by_epoch:
+            length = length_of(runner.train_dataloader)
+            self._length = getattr(runner.train_loop, 'epoch_length', length)
+        # An epoch's last window is logged if asked for, or if it is the only one.
+        is_long = self._by_epoch and (self._length or 0) > self.interval
+        self._trigger = Trigger(self.interval, at_end=not (self.ignore_last and is_long))
+        self._has_length = True
+
+    def before_train_epoch(self, runner: RunnerLike) -> None:
+        self._has_length = False
+
     def after_going_back(self, runner: RunnerLike) -> None:
-        self._sink.resumed_at = self._loaded_mark
-        self._sink.rewind(runner.iter)
+        self._json_lines.resumed_at = self._loaded_mark
+        for sink in self._sinks:
+            sink.rewind(runner.iter)
+        self._json_lines.resumed_at = None
 
     def after_train_iter(
         self, runner: RunnerLike, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
+        if not self._has_length:
+            self._read_length(runner)
+        if self._window.must_count:
+            self._window.count(data_batch)
         if self._trigger.due(batch_idx + 1, self._length or 0):
-            self._log_window(runner, batch_idx + 1, data_batch)
+            self._log_window(runner, batch_idx + 1)
 
-    def _take_window(self, runner: RunnerLike, step: int) -> dict[str, float]:
-        steps, self._logged_iter = step - self._logged_iter, step
-        values = train_values(runner.message_hub, steps)
-        steps = steps_taken(runner.message_hub, steps)
+    def _take_window(self, step: int) -> Record:
+        """Its means also go into the epoch's."""
+        self._window.start = self._logged_iter  # which a checkpoint may have moved
+        record, self._logged_iter = self._window.take(step), step
+        steps = self._window.steps_with_values
         self._epoch_steps += steps
-        sums = self._epoch_sums
-        for key, value in values.items():
-            sums[key] = sums.get(key, 0.0) + value * steps
-        return values
+        self._epoch_samples += (record.samples_per_s or 0) * record.values.get('time', 0) * steps
+        for key, value in record.values.items():
+            count = self._window.rare_counts.get(key) or steps
+            self._epoch_sums[key] = self._epoch_sums.get(key, 0.0) + value * count
+            self._epoch_counts[key] = self._epoch_counts.get(key, 0.0) + count
+        return record
 
-    def _log_window(self, runner: RunnerLike, done: int, batch: Any) -> None:
-        step, epoch = runner.iter + 1, runner.epoch + 1
-        self._samples = self._samples or count_samples(batch) or 0
-        samples = self._mean_samples(step - self._logged_iter, done == self._length)
-        values = self._take_window(runner, step)
-        if self._window:
-            values = train_values(runner.message_hub, self._window)
+    def _log_window(self, runner: RunnerLike, done: int) -> None:
+        record = self._take_window(runner.iter + 1)
+        values = record.values
+        if self._window_size:
+            longer, rare = self._window.means(self._window_size), self._window.rare_counts
+            values = {k: v if k in rare else longer.get(k, v) for k, v in values.items()}
         if runner.log_processor.custom_cfg:
-            values.update(self._custom(runner, done))
-        if not self._writes:
-            return
-        if self._uses_visualizer:
-            self._to_visualizer(runner, 'train', {**values, 'epoch': epoch, 'iter': step}, step)
-        title = f'Epoch {epoch}/{runner.max_epochs}' if self._by_epoch else 'Step'
-        self._write(runner, f'{title} [{done}/{self._length}]', 'train', step, values, samples)
+            values = {**values, **self._custom(runner, done)}
+        unit = f'Epoch {record.epoch}/{runner.max_epochs}' if self._by_epoch else 'Step'
+        place = f'{done}/{self._length}' if self._length else done
+        self._write(runner, replace(record, values=values, title=f'{unit} [{place}]'))
 
-    def _mean_samples(self, steps: int, ends_epoch: bool) -> float:
-        """Samples in a step, on one rank. An epoch's last batch may be short."""
-        return (
-            self._samples - self._short_by / steps
-            if ends_epoch and self._by_epoch
-            else self._samples
-        )
-
-    def _write(
-        self,
-        runner: RunnerLike,
-        title: str,
-        kind: Kind,
-        step: int,
-        values: dict[str, float],
-        samples: float,
-    ) -> None:
-        record = train_record(runner, self._device, kind, step, values, samples)
-        self._to_json_lines(runner, record)
-        parts = [title, *(f'{key}: {self._number(key, value)}' for key, value in values.items())]
-        if record.samples_per_s:
-            parts.append(f'samples/s: {record.samples_per_s:.0f}')
-        parts.append(f'memory: {record.memory_mb:.0f} MB')
-        if record.eta_s is not None:
-            parts.append(f'eta: {timedelta(seconds=int(record.eta_s))}')
-        runner.logger.info('  '.join(parts))
-
-    def _to_json_lines(self, runner: RunnerLike, record: Record) -> None:
-        try:
-            self._sink.write(record)
-        except OSError as error:
-            runner.logger.warning(f'Records are lost: {runner.log_dir}: {error.strerror}.')
-
-    def _number(self, name: str, value: float) -> str:
-        """A rate of the user's own, such as `head_lr`, would otherwise show as 0.0000."""
-        small = 0 < abs(value) < 10**-self._digits and not name.endswith('time')
-        return f'{value:.3e}' if small or is_rate(name) else f'{value:.{self._digits}f}'
+    def _write(self, runner: RunnerLike, record: Record | Media) -> None:
+        for sink in self._sinks:
+            try:
+                sink.take(record)
+            except OSError as error:
+                runner.logger.warning(f'Records are lost: {runner.log_dir}: {error.strerror}.')
 
     def _custom(self, runner: RunnerLike, done: int) -> dict[str, float]:
         """The statistics that `log_processor.custom_cfg` asks for."""
@@ -195,30 +176,17 @@ class LoggerHook(Hook, passing_for(stock.LoggerHook)):  # type: ignore[misc]
                 values[cfg.get('log_name', cfg['data_src'])] = float(history.statistics(**options))
         return values
 
-    def _to_visualizer(
-        self, runner: RunnerLike, phase: str, values: dict[str, Any], step: int
-    ) -> None:
-        named = {self._curve_name(runner, phase, name): value for name, value in values.items()}
-        runner.visualizer.add_scalars(named, step=step, file_path=f'{runner.timestamp}.json')
-
-    def _curve_name(self, runner: RunnerLike, phase: str, name: str) -> str:
-        """The visualizer's name for a value: `loss`, or `val/loss` if another phase has `loss`."""
-        if name in ('epoch', 'iter'):
-            return name
-        is_trained = name == 'loss' or f'train/{name}' in runner.message_hub.log_scalars
-        owner = self._curve_owners.setdefault(name, 'train' if is_trained else phase)
-        is_bare = phase in (owner, 'train') and not runner.log_processor.log_with_hierarchy
-        return name if is_bare else f'{phase}/{name}'
-
     def after_train_epoch(self, runner: RunnerLike) -> None:
         if runner.iter > self._logged_iter:
-            self._take_window(runner, runner.iter)
+            self._take_window(runner.iter)
         steps, sums = self._epoch_steps, self._epoch_sums
+        samples, self._epoch_samples = self._epoch_samples, 0.0
+        counts, self._epoch_counts = self._epoch_counts, {}
         self._epoch_steps, self._epoch_sums = 0, {}
-        if steps and self._by_epoch and self._writes:
-            values = {key: total / steps for key, total in sums.items()}
-            title, samples = f'Epoch {runner.epoch + 1} done', self._mean_samples(steps, True)
-            self._write(runner, title, 'epoch', runner.iter, values, samples)
+        if steps and self._by_epoch:
+            values = {key: total / counts[key] for key, total in sums.items() if counts[key]}
+            record = self._window.record('epoch', runner.iter, values, samples / steps)
+            self._write(runner, replace(record, title=f'Epoch {record.epoch} done'))
 
     def _before_epoch(self, runner: RunnerLike, mode: str = 'train') -> None:
         self._eval_began = self._eval_logged = perf_counter()
@@ -242,26 +210,16 @@ class LoggerHook(Hook, passing_for(stock.LoggerHook)):  # type: ignore[misc]
         self._log_metrics(runner, 'test', metrics or {})
 
     def _log_metrics(self, runner: RunnerLike, phase: Kind, metrics: Mapping[str, Any]) -> None:
-        if not self._writes:
-            return
-        epoch, step = progress_of(runner)
-        scalars, seconds = scalars_of(metrics), perf_counter() - self._eval_began
-        shown = {**metrics, **{key: f'{value:.{self._digits}f}' for key, value in scalars.items()}}
-        text = '  '.join(f'{key}: {value}' for key, value in shown.items())
-        title = (
-            'Test' if phase == 'test' else f'Validation after step {step}' if step else 'Validation'
-        )
-        runner.logger.info(f'{title}  {text}  ({seconds:.1f} s)')
-        self._to_json_lines(
-            runner, Record(phase, step, epoch, {**metrics, **scalars}, duration_s=seconds)
-        )
-        if self._uses_visualizer:
-            by_epoch = self.log_metric_by_epoch and runner.log_processor.by_epoch
-            self._to_visualizer(runner, phase, scalars, epoch if by_epoch else step)
+        (epoch, step), seconds = progress_of(runner), perf_counter() - self._eval_began
+        title = 'Test' if phase == 'test' else 'Validation'
+        if phase == 'val' and step:
+            title += f' after step {step}'
+        values = {**metrics, **scalars_of(metrics)}
+        self._write(runner, Record(phase, step, epoch, values, duration_s=seconds, title=title))
 
     def after_run(self, runner: RunnerLike) -> None:
-        self._sink.close()
-        if not (self.out_dir and self._writes):
+        self._json_lines.close()
+        if not (self.out_dir and self._sinks):
             return
         target = os.path.join(self.out_dir, os.path.basename(runner.work_dir), runner.timestamp)
         if not is_remote(target) and os.path.realpath(target) == os.path.realpath(runner.log_dir):
@@ -283,19 +241,24 @@ class LoggerHook(Hook, passing_for(stock.LoggerHook)):  # type: ignore[misc]
                     path.unlink()
 
     def on_exception(self, runner: RunnerLike, exception: BaseException) -> None:
-        self._sink.close()
+        self._json_lines.close()
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            'mark': self._sink.mark(),
+            'mark': self._json_lines.mark(),
             'logged_iter': self._logged_iter,
             'epoch_steps': self._epoch_steps,
             'epoch_sums': self._epoch_sums,
+            'epoch_counts': self._epoch_counts,
+            'epoch_samples': self._epoch_samples,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._loaded_mark = state['mark'] or Mark(folder='', size_bytes=0)
+        self._loaded_mark = state['mark'] or FilePosition(folder='', size_bytes=0)
         if not self._began:
-            self._sink.resumed_at = self._loaded_mark
+            self._json_lines.resumed_at = self._loaded_mark
         self._logged_iter, self._epoch_steps = state['logged_iter'], state['epoch_steps']
         self._epoch_sums = dict(state['epoch_sums'])
+        by_steps = dict.fromkeys(self._epoch_sums, self._epoch_steps)
+        self._epoch_counts = dict(state.get('epoch_counts', by_steps))
+        self._epoch_samples = state.get('epoch_samples', 0.0)

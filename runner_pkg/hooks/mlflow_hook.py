@@ -11,7 +11,7 @@ from runner_pkg.registry import HOOKS
 
 @HOOKS.register_module()
 class MLflowHook(TrackerHook):
-    """What is not given comes from `MLFLOW_TRACKING_URI` and `MLFLOW_EXPERIMENT_NAME`."""
+    """What is not given comes from `MLFLOW_TRACKING_URI`, and `MLFLOW_EXPERIMENT_NAME` or `_ID`."""
 
     def __init__(
         self,
@@ -33,6 +33,7 @@ class MLflowHook(TrackerHook):
             raise ConfigError("tracking_uri needs a scheme, as in 'http://localhost:5000'.")
         place = text_argument('experiment', experiment) or os.environ.get('MLFLOW_EXPERIMENT_NAME')
         options = {'tracking_uri': uri, 'experiment': place, 'name': text_argument('name', name)}
+        options['experiment_id'] = os.environ.get('MLFLOW_EXPERIMENT_ID') or None
         super().__init__(
             'MLflow',
             'mlflow',

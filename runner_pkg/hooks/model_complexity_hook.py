@@ -7,10 +7,10 @@ from torch import nn
 
 from runner_pkg.config.values import whole_number
 from runner_pkg.data.batches import count_samples
-from runner_pkg.devices.device import Device
 from runner_pkg.distributed import comm
-from runner_pkg.hooks.base import Hook, RunnerLike, learner_of
-from runner_pkg.models.side_pass import arguments_for, bare_model, is_lazy, undisturbed
+from runner_pkg.distributed.device import Device
+from runner_pkg.hooks.base import Hook, RunnerLike, train_module_of
+from runner_pkg.loops.side_pass import arguments_for, bare_model, is_lazy, undisturbed
 from runner_pkg.profiling.owner import claim, release
 from runner_pkg.registry import HOOKS
 
@@ -26,6 +26,8 @@ class ModelComplexityHook(Hook):
     `row_limit` slowest operators of one forward pass. The counts stay in `complexity`.
     """
 
+    replayed = False
+
     def __init__(self, *, depth: int = 2, profile: bool = False, row_limit: int = 10) -> None:
         self.depth = whole_number('depth', depth, least=0)
         self.profile = profile
@@ -36,7 +38,7 @@ class ModelComplexityHook(Hook):
     def before_train_iter(self, runner: RunnerLike, batch_idx: int, data_batch: Any = None) -> None:
         if not self._due:
             return
-        model = bare_model(learner_of(runner))
+        model = bare_model(train_module_of(runner))
         if is_lazy(model):  # its weights must come from the first real step
             return
         self._due = False
@@ -46,11 +48,11 @@ class ModelComplexityHook(Hook):
         with self.never_fatal(runner, 'count FLOPs'), undisturbed(model):
             from runner_pkg.profiling.complexity import measure
 
-            self.complexity = measure(model, *arguments_for(learner_of(runner), data_batch))
+            self.complexity = measure(model, *arguments_for(train_module_of(runner), data_batch))
             say(_report(self.complexity, count_samples(data_batch), self.depth))
         if self.profile:
             with self.never_fatal(runner, 'profile a forward pass'), undisturbed(model):
-                say(self._profile(model, *arguments_for(learner_of(runner), data_batch)))
+                say(self._profile(model, *arguments_for(train_module_of(runner), data_batch)))
 
     def _profile(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         on_gpu = Device.of(model).is_gpu

@@ -7,7 +7,7 @@ from typing import Any
 from runner_pkg.config.values import whole_number
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError
-from runner_pkg.filesystem.outputs import make_folder, path_argument
+from runner_pkg.files import make_folder, path_argument
 from runner_pkg.hooks.base import Hook, RunnerLike, is_training, mark_profiled
 from runner_pkg.profiling import npu_output
 from runner_pkg.profiling.npu_options import Options, profiler_api, torch_npu
@@ -21,6 +21,7 @@ class NPUProfilerHook(Hook):
     """Profiles steps `begin` to `end - 1` of this run on every rank, and logs a summary."""
 
     priority = 'VERY_LOW'
+    replayed = False
     timeline_phase = 'profiling'
 
     def __init__(

@@ -6,15 +6,16 @@ from typing import Any
 import mmengine.hooks as stock
 
 from runner_pkg.compat.hooks import passing_for
-from runner_pkg.errors import ConfigError
+from runner_pkg.compat.optim import flat_schedulers
 from runner_pkg.hooks.base import Hook, RunnerLike
-from runner_pkg.models.learner import flat_schedulers
+from runner_pkg.logs.direction import metric_named
 from runner_pkg.registry import HOOKS
 
 
 @HOOKS.register_module()
 class ParamSchedulerHook(Hook, passing_for(stock.ParamSchedulerHook)):  # type: ignore[misc]
     priority = 'LOW'
+    replayed = True
     host_only = True
 
     def after_train_iter(
@@ -34,10 +35,7 @@ class ParamSchedulerHook(Hook, passing_for(stock.ParamSchedulerHook)):  # type: 
         if metrics is not None and getattr(runner, 'phase', 'train') == 'train':
             for scheduler in flat_schedulers(runner.param_schedulers):
                 if getattr(scheduler, 'need_val_args', False) and scheduler.by_epoch:
-                    monitor = getattr(scheduler, 'monitor', None)
-                    if monitor and monitor not in metrics:
-                        raise ConfigError(
-                            f"param_scheduler: monitor='{monitor}' is not a metric. "
-                            f'The metrics are: {", ".join(metrics)}.'
-                        )
+                    if monitor := getattr(scheduler, 'monitor', None):
+                        name = metric_named(monitor, metrics, 'param_scheduler: monitor')
+                        metrics = {**metrics, monitor: metrics[name]}
                     scheduler.step(metrics)

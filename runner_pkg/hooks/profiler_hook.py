@@ -11,15 +11,17 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerAction, ProfilerActivity
 
+from runner_pkg import files
 from runner_pkg.analysis.report.operators import LAST_PROFILE
 from runner_pkg.config.values import whole_number
 from runner_pkg.data.batches import length_of
-from runner_pkg.devices.device import has_gpu
 from runner_pkg.distributed import comm
+from runner_pkg.distributed.device import has_gpu
 from runner_pkg.distributed.wrappers import unwrap
 from runner_pkg.errors import ConfigError, InputError, suggest
-from runner_pkg.filesystem import files
 from runner_pkg.hooks.base import Hook, RunnerLike, timeline_of
+from runner_pkg.loops.evaluation import EvalLoop
+from runner_pkg.loops.train import TrainLoop
 from runner_pkg.profiling import handlers
 from runner_pkg.profiling.owner import ProfilerBusy
 from runner_pkg.profiling.recording import Cycle, Recording
@@ -39,6 +41,7 @@ class ProfilerHook(Hook):
     """mmengine's arguments, and `start`, `every`, `phase`, `with_modules` and the caps."""
 
     priority = 'VERY_LOW'
+    replayed = False
     timeline_phase = 'profiling'
     host_only = True
 
@@ -240,7 +243,7 @@ class ProfilerHook(Hook):
         if mode == 'train' and runner.max_epochs == 1:
             return int(runner.max_iters - runner.iter)
         loop = getattr(runner, f'{mode}_loop')
-        done = loop.stream.batch if hasattr(loop, 'stream') else 0
+        done = loop.loader.batch if isinstance(loop, TrainLoop | EvalLoop) else 0
         return (length_of(loop.dataloader) or math.inf) - done
 
     def _before_iter(

@@ -12,7 +12,8 @@ from runner_pkg.config.values import whole_number
 from runner_pkg.data.batches import length_of
 from runner_pkg.distributed import comm
 from runner_pkg.hooks.base import Hook, RunnerLike, loader_of
-from runner_pkg.logs.values import train_values
+from runner_pkg.hooks.log_window import LogWindow
+from runner_pkg.loops.train import UNKNOWN
 from runner_pkg.registry import HOOKS
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ class ProgressBarHook(Hook):
     """
 
     priority = 'BELOW_NORMAL'
+    replayed = False
 
     def __init__(self, *, interval: int = 10) -> None:
         self.interval = whole_number('interval', interval)
@@ -50,11 +52,11 @@ class ProgressBarHook(Hook):
         self._train: _Stage | None = None
         self._eval: _Stage | None = None
         self._loss: float | None = None
-        self._loss_read_at = 0
 
     def before_train(self, runner: RunnerLike) -> None:
-        self._loss, self._loss_read_at = None, runner.iter
-        self._train = self._begin(runner, 'train', runner.max_iters, runner.iter)
+        self._loss, self._window = None, LogWindow(runner, runner.iter, self)
+        total = None if runner.max_iters == UNKNOWN else runner.max_iters
+        self._train = self._begin(runner, 'train', total, runner.iter)
 
     def after_train_iter(
         self, runner: RunnerLike, batch_idx: int, data_batch: Any = None, outputs: Any = None
@@ -139,12 +141,10 @@ class ProgressBarHook(Hook):
         if stage is self._train:
             if eta_s:  # the log's own, which counts the validations to come
                 eta_s = runner.message_hub.get_info('eta', eta_s)
-            unread = stage.done - self._loss_read_at
+            unread = stage.done - self._window.start
             if unread >= (1 if stage.done == stage.total else self.interval):
-                self._loss = train_values(runner.message_hub, self.interval, all_ranks=False).get(
-                    'loss'
-                )
-                self._loss_read_at = stage.done
+                self._loss = self._window.means(self.interval, all_ranks=False).get('loss')
+                self._window.start = stage.done
             if self._loss is not None:
                 parts.insert(0, f'loss {self._loss:.4g}')
         if eta_s is not None:

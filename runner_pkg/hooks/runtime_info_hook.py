@@ -6,13 +6,14 @@ from typing import Any
 import mmengine.hooks as stock
 import torch
 
-from runner_pkg.compat.hooks import passing_for
-from runner_pkg.hooks.base import Hook, RunnerLike
-from runner_pkg.logs.history import History, is_scalar
-from runner_pkg.logs.names import logged_name
-from runner_pkg.logs.values import SKIPPED
-from runner_pkg.loops.steps import PassedOver
-from runner_pkg.registry import HOOKS
+from runner_pkg.compat.hooks import passing_for, stopping_early
+from runner_pkg.hooks.base import Hook, RunnerLike, is_training
+from runner_pkg.logs.direction import metric_named
+from runner_pkg.logs.history import KEPT, History, is_scalar
+from runner_pkg.logs.message_hub import SKIPPED, UPDATES, WEIGHTS
+from runner_pkg.logs.names import is_rate, logged_name
+from runner_pkg.loops.steps import SkippedStep, Step
+from runner_pkg.registry import HOOKS, is_our_config
 
 
 @HOOKS.register_module()
@@ -20,10 +21,12 @@ class RuntimeInfoHook(Hook, passing_for(stock.RuntimeInfoHook)):  # type: ignore
     """mmengine's, less the read of each loss from the device on each step."""
 
     priority = 'VERY_HIGH'
+    replayed = True
     host_only = True
 
     def __init__(self) -> None:
         self._histories: dict[str, History] = {}
+        self._step: Step | None = None
         self._outer_stages: list[str | None] = []
 
     @property
@@ -43,6 +46,7 @@ class RuntimeInfoHook(Hook, passing_for(stock.RuntimeInfoHook)):  # type: ignore
         if metainfo is not None:
             hub.update_info('dataset_meta', metainfo)
         self._histories.clear()
+        self._step = getattr(runner, 'step', None)
 
     after_going_back = before_train
 
@@ -59,20 +63,23 @@ class RuntimeInfoHook(Hook, passing_for(stock.RuntimeInfoHook)):  # type: ignore
     def after_train_iter(
         self, runner: RunnerLike, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
-        if type(outputs) is PassedOver:
+        if type(outputs) is SkippedStep:
             outputs.update(_last_values(runner))
-            skipped = [*runner.message_hub.get_info(SKIPPED, ()), runner.iter + 1]
+            skipped = [*runner.message_hub.get_info(SKIPPED, ())[-KEPT:], runner.iter + 1]
             runner.message_hub.update_info(SKIPPED, skipped)
             return
         step = runner.iter + 1
+        if self._step and self._step.weighed:
+            (weight, update), self._step.weighed = self._step.weighed, None
+            runner.message_hub.update_scalar(WEIGHTS, weight)
+            runner.message_hub.update_scalar(UPDATES, update)
         for name, value in outputs.items() if outputs else ():
-            if isinstance(value, torch.Tensor):
-                # On the host a loss is a new tensor in each step. A CUDA graph writes the next one
-                # over it, and any other value may be changed in place.
-                is_new = value.requires_grad and value.is_cpu
-                value = value.detach() if is_new else value.detach().clone()
             if name not in self._histories:
                 self._begin_history(runner, name, value)
+            if type(value) is torch.Tensor and value.is_cpu and not value.ndim:
+                value = value.tolist()  # a profile would show `item` as a sync
+            elif isinstance(value, torch.Tensor):
+                value = value.detach().clone()  # a CUDA graph or the model may write over it
             self._histories[name].update(value, step=step)
 
     def _begin_history(self, runner: RunnerLike, name: str, value: object) -> None:
@@ -97,6 +104,10 @@ class RuntimeInfoHook(Hook, passing_for(stock.RuntimeInfoHook)):  # type: ignore
 
     def after_val_epoch(self, runner: RunnerLike, metrics: Mapping[str, Any] | None = None) -> None:
         _note_metrics(runner, 'val', metrics)
+        if is_training(runner) and is_our_config(runner.cfg) and metrics:
+            # mmengine's hook would go on with a warning, and never stop the run.
+            for hook in stopping_early(getattr(runner, 'hooks', ())):
+                hook.monitor = metric_named(hook.monitor, metrics, 'EarlyStoppingHook: monitor')
 
     def after_test_epoch(
         self, runner: RunnerLike, metrics: Mapping[str, Any] | None = None
@@ -115,7 +126,8 @@ def _last_values(runner: RunnerLike) -> dict[str, torch.Tensor]:
     """They stand in for a skipped step's outputs, which later hooks may read."""
     every = runner.message_hub.log_scalars.items()
     last = {k.removeprefix('train/'): v.current() for k, v in every if k.startswith('train/') and v}
-    values = {'loss': 0.0, **last}
+    ours = {name for name in last if is_rate(name) or name in ('time', 'data_time')}
+    values = {'loss': 0.0, **{name: last[name] for name in last if name not in ours}}
     return {name: torch.tensor(value) for name, value in values.items()}
 
 

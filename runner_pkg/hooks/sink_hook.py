@@ -2,23 +2,24 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+from runner_pkg.analysis.timeline import Totals
 from runner_pkg.config.signatures import arguments_in, find_class
 from runner_pkg.config.values import whole_number
-from runner_pkg.data.batches import count_samples
-from runner_pkg.devices.device import Device
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError
 from runner_pkg.hooks.base import Hook, RunnerLike, progress_of, timeline_of
-from runner_pkg.logs.sinks.base import Kind, Record, Sink, SinkContext
-from runner_pkg.logs.values import scalars_of, train_values
+from runner_pkg.hooks.log_window import LogWindow
+from runner_pkg.logs.history import scalars_of
+from runner_pkg.logs.logbook import Listener
+from runner_pkg.logs.sinks.base import Kind, Media, Record, Sink, SinkContext
 from runner_pkg.loops.triggers import Trigger
 from runner_pkg.registry import HOOKS, SINKS
 from runner_pkg.state.parts.base import Stateful
-from runner_pkg.timeline.record import Totals
 
 
 def sink_context(runner: RunnerLike, *, training: bool) -> SinkContext:
@@ -26,25 +27,10 @@ def sink_context(runner: RunnerLike, *, training: bool) -> SinkContext:
     return SinkContext(work_dir, log_dir, training, runner.logger.warning, runner.logger.info)
 
 
-def train_record(
-    runner: RunnerLike,
-    device: Device,
-    kind: Kind,
-    step: int,
-    values: dict[str, float],
-    samples: float,
-) -> Record:
-    """`samples` is the mean number in a step, on one rank."""
-    step_s = values.get('time')
-    return Record(
-        kind,
-        step,
-        runner.epoch + 1,
-        values,
-        samples_per_s=samples * runner.world_size / step_s if samples and step_s else None,
-        memory_mb=device.peak_mb(),
-        eta_s=runner.message_hub.get_info('eta'),
-    )
+def listen_to_the_logbook(runner: RunnerLike, hook: Hook, listener: Listener) -> None:
+    """mmengine's Runner has none."""
+    if logbook := getattr(runner, 'logbook', None):
+        logbook.listeners[hook] = listener
 
 
 @HOOKS.register_module()
@@ -55,6 +41,8 @@ class SinkHook(Hook):
     """
 
     priority = 'BELOW_NORMAL'
+    replayed = False
+    takes_a_sink = True  # so the config's check looks into that argument
 
     def __init__(self, sink: Sink | Mapping[str, Any], interval: int = 10) -> None:
         built = find_class(SINKS, sink)(**arguments_in(sink)) if isinstance(sink, Mapping) else sink
@@ -66,7 +54,7 @@ class SinkHook(Hook):
         self.interval = whole_number('interval', interval)
         self._trigger = Trigger(self.interval, at_end=True)
         self._is_open = False
-        self._steps = self._samples = self._epoch = 0
+        self._steps = self._epoch = 0  # of the window, since this process began it
         self._totals_s: Totals = {}
 
     def state_dict(self) -> Any:
@@ -77,9 +65,9 @@ class SinkHook(Hook):
             self.sink.load_state_dict(state)
 
     def before_train(self, runner: RunnerLike) -> None:
-        self._steps = self._samples = 0
-        self._totals_s = _totals_s(runner)
-        self._device = Device.of(runner.model)
+        self._steps, self._totals_s = 0, _totals_s(runner)
+        # After a resume, the first means reach back before it.
+        self._window = LogWindow(runner, runner.iter - runner.iter % self.interval, self)
         if self._open(runner, training=True):
             with self.never_fatal(runner, 'rewind its sink'):
                 self.sink.rewind(runner.iter)
@@ -92,13 +80,15 @@ class SinkHook(Hook):
         if comm.rank() == 0 and not self._is_open:
             self.sink.open(sink_context(runner, training=training))
             self._is_open = True
+            listen_to_the_logbook(runner, self, partial(self._write, runner))
         return self._is_open
 
     def after_train_iter(
         self, runner: RunnerLike, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
         self._steps += 1
-        self._samples += count_samples(data_batch) or 0
+        if self._window.must_count:
+            self._window.count(data_batch)
         self._epoch = runner.epoch + 1
         if self._trigger.due(runner.iter + 1, runner.max_iters):
             self._write(runner, self._take_window(runner, runner.iter + 1))
@@ -109,11 +99,8 @@ class SinkHook(Hook):
             self._write(runner, replace(self._take_window(runner, runner.iter), epoch=self._epoch))
 
     def _take_window(self, runner: RunnerLike, done: int) -> Record:
-        """Every rank takes part in the means. After a resume they reach back before it."""
-        steps, samples, self._steps, self._samples = self._steps, self._samples, 0, 0
-        values = train_values(runner.message_hub, (done - 1) % self.interval + 1)
+        record, steps, self._steps = self._window.take(done), self._steps, 0
         before_s, self._totals_s = self._totals_s, _totals_s(runner)  # the device has caught up
-        record = train_record(runner, self._device, 'train', done, values, samples / steps)
         phases_s = {name: (s - before_s.get(name, 0)) / steps for name, s in self._totals_s.items()}
         return replace(record, phases_s=phases_s)
 
@@ -137,10 +124,10 @@ class SinkHook(Hook):
         (epoch, step), seconds = progress_of(runner), perf_counter() - self._evaluation_began
         self._write(runner, Record(kind, step, epoch, scalars_of(metrics), duration_s=seconds))
 
-    def _write(self, runner: RunnerLike, record: Record) -> None:
+    def _write(self, runner: RunnerLike, record: Record | Media) -> None:
         if self._is_open:
             with self.never_fatal(runner, 'write a record'):
-                self.sink.write(record)
+                self.sink.take(record)
 
     def before_save_checkpoint(self, runner: RunnerLike, checkpoint: dict[str, Any]) -> None:
         if self._is_open:

@@ -8,8 +8,9 @@ from runner_pkg.config.values import whole_number
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError, suggest
 from runner_pkg.hooks.base import Hook, RunnerLike
-from runner_pkg.logs.direction import rule_for
-from runner_pkg.logs.values import scalars_of, steps_taken, train_values
+from runner_pkg.hooks.log_window import LogWindow
+from runner_pkg.logs.direction import metric_named, rule_for
+from runner_pkg.logs.history import scalars_of
 from runner_pkg.loops.triggers import Trigger
 from runner_pkg.registry import HOOKS
 
@@ -21,6 +22,8 @@ class StopByThresholdHook(Hook):
     `monitor` is a validation metric, or a training value such as 'train/loss', whose mean is
     checked every `interval` steps.
     """
+
+    replayed = False
 
     def __init__(
         self, *, monitor: str, threshold: float, rule: str | None = None, interval: int = 50
@@ -50,7 +53,7 @@ class StopByThresholdHook(Hook):
                 f'StopByThresholdHook: monitor={self.monitor!r} needs validation, and the run has '
                 "none. Add val_cfg, or monitor a training value such as 'train/loss'."
             )
-        self._training = True
+        self._training, self._window = True, LogWindow(runner, runner.iter, self)
         if self._stopped:  # judged anew, so that a run resumed with a harder threshold goes on
             runner.train_loop.stop_training = self._stopped = False
         self._stop_if_reached(runner)
@@ -59,8 +62,8 @@ class StopByThresholdHook(Hook):
         self, runner: RunnerLike, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
         is_due = self._on_train and Trigger(self.interval).due(runner.iter + 1, runner.max_iters)
-        if is_due and steps_taken(runner.message_hub, self.interval):
-            self._observe(runner, 'train/', train_values(runner.message_hub, self.interval))
+        if is_due and self._window.steps_taken(self.interval):
+            self._observe(runner, 'train/', self._window.means(self.interval))
 
     def after_val_epoch(self, runner: RunnerLike, metrics: Mapping[str, Any] | None = None) -> None:
         if self._training and not self._on_train:
@@ -72,7 +75,11 @@ class StopByThresholdHook(Hook):
 
     def _observe(self, runner: RunnerLike, prefix: str, values: dict[str, float]) -> None:
         key = self.monitor.removeprefix(prefix)
-        self._latest = values.get(self.monitor, values.get(key))
+        if self.monitor in values:
+            key = self.monitor
+        elif values and not self._on_train:  # a step's may come only later
+            key = metric_named(key, values, 'StopByThresholdHook: monitor')
+        self._latest = values.get(key)
         if self._latest is None:
             with self.never_fatal(runner, f'check {self.monitor!r}'):
                 raise ConfigError(f'the run reports no such value.{suggest(key, values)}')

@@ -11,19 +11,19 @@ from torch.utils.hooks import RemovableHandle
 from runner_pkg.compat.optim import wrappers_of
 from runner_pkg.config.values import whole_number
 from runner_pkg.distributed import comm
-from runner_pkg.filesystem.outputs import make_folder, path_argument
-from runner_pkg.hooks.base import RunnerLike, learner_of
+from runner_pkg.files import make_folder, path_argument
+from runner_pkg.hooks.base import RunnerLike, train_module_of
 from runner_pkg.hooks.sink_hook import SinkHook
 from runner_pkg.logs.sinks.tensorboard import TensorboardSink
-from runner_pkg.loops.triggers import Trigger
-from runner_pkg.models.side_pass import (
+from runner_pkg.loops.side_pass import (
     arguments_for,
     bare_model,
     is_lazy,
     require_whole,
     undisturbed,
 )
-from runner_pkg.models.tensor_call import TensorCall
+from runner_pkg.loops.tensor_call import TensorCall
+from runner_pkg.loops.triggers import Trigger
 from runner_pkg.registry import HOOKS
 
 
@@ -66,7 +66,7 @@ class TensorboardHook(SinkHook):
             ]
 
     def before_train_iter(self, runner: RunnerLike, batch_idx: int, data_batch: Any = None) -> None:
-        if self._graph_due and not is_lazy(bare_model(learner_of(runner))):
+        if self._graph_due and not is_lazy(bare_model(train_module_of(runner))):
             self._graph_due = False
             self._write_graph(runner, data_batch)
         if self._handles and self._histograms.due(runner.iter + 1, runner.max_iters):
@@ -79,7 +79,7 @@ class TensorboardHook(SinkHook):
         done = runner.iter + 1
         if self._sink.files is not None and self._histograms.due(done, runner.max_iters):
             with self.never_fatal(runner, 'write histograms'):
-                for name, weight in bare_model(learner_of(runner)).named_parameters():
+                for name, weight in bare_model(train_module_of(runner)).named_parameters():
                     self._sink.files.histogram(f'weights/{name}', weight, done)
 
     def after_run(self, runner: RunnerLike) -> None:
@@ -93,15 +93,15 @@ class TensorboardHook(SinkHook):
         self._gradients_due.remove(id(optimizer))
         own = {id(weight) for group in optimizer.param_groups for weight in group['params']}
         with self.never_fatal(runner, 'write histograms'):
-            for name, weight in bare_model(learner_of(runner)).named_parameters():
+            for name, weight in bare_model(train_module_of(runner)).named_parameters():
                 if id(weight) in own and weight.grad is not None:
                     self._sink.files.histogram(f'gradients/{name}', weight.grad, runner.iter + 1)
 
     def _write_graph(self, runner: RunnerLike, batch: Any) -> None:
-        model = bare_model(learner_of(runner))
+        model = bare_model(train_module_of(runner))
         with self.never_fatal(runner, 'draw the graph (graph=False skips it)'), undisturbed(model):
             require_whole(model)
-            call = TensorCall(model, *arguments_for(learner_of(runner), batch))
+            call = TensorCall(model, *arguments_for(train_module_of(runner), batch))
             # add_graph prints an error in full before it raises it.
             with contextlib.redirect_stdout(io.StringIO()):
                 if self._sink.files is not None:

@@ -15,17 +15,19 @@ import orjson
 from runner_pkg.analysis.diagnosis import diagnose
 from runner_pkg.analysis.report.page import render
 from runner_pkg.analysis.run import Run
+from runner_pkg.analysis.without_source import failure_without_code, without_code
 from runner_pkg.config.diff import flatten, value_of
 from runner_pkg.config.text import redacted_source
 from runner_pkg.config.values import seconds
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError, InputError
+from runner_pkg.files import write_json
 from runner_pkg.hooks.base import RunnerLike
 from runner_pkg.hooks.sink_hook import SinkHook
 from runner_pkg.logs.failure import Failure
 from runner_pkg.logs.redact import redact, redact_text
 from runner_pkg.logs.run_info import RunInfo
-from runner_pkg.logs.sinks.base import Record
+from runner_pkg.logs.sinks.base import Media, Record
 from runner_pkg.logs.sinks.tracker import TrackerSink
 from runner_pkg.logs.trackers.outbox import Entry, Outbox
 
@@ -145,7 +147,7 @@ class TrackerHook(SinkHook):
             self._send_config(runner)
         return True
 
-    def _write(self, runner: RunnerLike, record: Record) -> None:
+    def _write(self, runner: RunnerLike, record: Record | Media) -> None:
         """A checkpoint of the run is scored at the step where it was saved."""
         step = (self._loaded or {}).get('iter')
         is_of_file = isinstance(step, int) and self._scores_its_checkpoint
@@ -167,19 +169,31 @@ class TrackerHook(SinkHook):
         outbox.append(entry)
 
     def _send_outcome(self, runner: RunnerLike, state: str) -> None:
-        folder, work_dir = Path(runner.log_dir), Path(runner.work_dir)
-        notes, files = {}, {name: folder / name for name in ('diagnosis.json', 'failure.json')}
-        failure = Failure.read(folder)
-        notes['failure'] = '\n'.join(failure.lines()) if failure else ''  # not an earlier start's
+        """The tracker gets copies with no source text, which are kept beside its outbox."""
+        folder, work_dir, copies = (
+            Path(runner.log_dir),
+            Path(runner.work_dir),
+            self._sink.outbox.folder,
+        )
+        notes, files = {'failure': ''}, dict[str, Path]()  # and not an earlier start's failure
+        if failure := Failure.read(folder):
+            failure = failure_without_code(failure)
+            notes['failure'], files['failure.json'] = (
+                '\n'.join(failure.lines()),
+                copies / 'failure.json',
+            )
+            write_json(files['failure.json'], failure, indent=True)
         # mmengine's Runner leaves no timeline.
         with self.never_fatal(runner, 'send the diagnosis'), suppress(InputError):
             run = Run.at(folder)
-            found = diagnose(run)
+            found = without_code(diagnose(run))
             state = found.state if found.state != 'running' else state
             notes['diagnosis'] = redact_text('\n'.join(found.lines()))
+            found.save(copies)
+            files['diagnosis.json'] = copies / 'diagnosis.json'
             if self.report:
-                files['report.html'] = folder / 'report.html'
-                files['report.html'].write_text(render(run, found), encoding='utf-8')
+                files['report.html'] = copies / 'report.html'
+                files['report.html'].write_text(render(run, found, failure), encoding='utf-8')
         for name, path in self._best_checkpoints(runner).items():
             notes[f'{name}_checkpoint'] = redact_text(path)
             files[f'checkpoints/{name}.pth'] = Path(path)

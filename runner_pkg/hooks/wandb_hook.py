@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from runner_pkg.config.signatures import check_arguments
-from runner_pkg.devices import rng
+from runner_pkg.distributed import rng
 from runner_pkg.errors import ConfigError, suggest
 from runner_pkg.hooks.tracker_hook import TrackerHook, text_argument
 from runner_pkg.registry import HOOKS

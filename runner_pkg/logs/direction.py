@@ -2,18 +2,22 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 from runner_pkg.errors import ConfigError, suggest
 
 RULES = ('greater', 'less')
-# What a name implies. 'less' is tried first, because `top1_error` and `dice_loss` also name the
-# score that they are the opposite of. Short words count only where they stand alone, so that
-# there is no mAP in `heatmap`.
-_IMPLIED = {
-    'less': r'loss|error|perplexity|(?<![a-z])(err|mse|mae|rmse|wer)(?![a-z])',
-    'greater': r'acc|auc|auroc|precision|recall|f1|iou|dice|(?<![a-z])(topk?|map|ar)(?![a-z])|ar@',
-}
+# What the words of a name imply. In one word or group, 'less' comes first, because `top1_error` and
+# `dice_loss` also name the score that they are the opposite of.
+_LESS = (
+    r'(loss(es)?|errors?|perplexity)(?![a-z])'
+    r'|(?<![a-z])(err|mse|mae|rmse|wer|cer|ppl|nll|fid)(?![a-z])'
+)
+_GREATER = (
+    r'(acc|accuracy|auc|auroc|precision|recall|iou|dice|bleu|rougel?|psnr|ssim)(?![a-z])|f1'
+    r'|(?<![a-z])(map|ar)(?![a-z])|ar@'
+)
+_TOP = r'(?<![a-z])topk?(?![a-z])'
 
 
 def rule_for(
@@ -33,12 +37,19 @@ def rule_for(
                 return listed
     # Split the words of `valTop1` and `bboxmAP`.
     spaced = re.sub(r'(?<=[a-z]{2})(?=[A-Z])', '_', key.replace('mAP', '_map')).lower()
-    for implied, pattern in _IMPLIED.items():
-        if re.search(pattern, spaced):
-            return implied
+    parts = spaced.split('/')
+    implied = {'less' if re.search(_LESS, p) else 'greater' for p in parts if _says(p)}
+    if len(implied) == 1:  # `loss/iou` and `errors/accuracy` could each be either
+        return implied.pop()
+    if not implied and re.search(_TOP, spaced):
+        return 'greater'
     raise ConfigError(
         f"rule must be 'greater' or 'less', to say whether a higher '{key}' is better."
     )
+
+
+def _says(part: str) -> bool:
+    return bool(re.search(f'{_LESS}|{_GREATER}', part))
 
 
 def is_better(score: float, other: float | None, rule: str) -> bool:
@@ -48,13 +59,18 @@ def is_better(score: float, other: float | None, rule: str) -> bool:
     return score > other if rule == 'greater' else score < other
 
 
-def score_to_rank_by(
-    scalars: Mapping[str, float], key: str, argument: str, warn: Callable[[str], None]
-) -> float | None:
-    """The metric `key`, which the user gave as `argument`; or None, after a warning."""
-    if key not in scalars:
-        warn(
-            f"{argument}='{key}' is not a metric, so no best model is kept. The metrics are: "
-            f'{", ".join(scalars) or "none"}.'
-        )
-    return scalars.get(key)
+def metric_named(key: str, metrics: Collection[str], argument: str) -> str:
+    """The metric `key`; or the only one that it is short for, as `accuracy` for `accuracy/top1`."""
+    if key in metrics:
+        return key
+    for wanted in (key.lower(), re.sub('^val[/_]', '', key.lower())):
+        found = [name for name in metrics if name.lower() == wanted]
+        found = found or [name for name in metrics if f'/{wanted}/' in f'/{name.lower()}/']
+        if len(found) == 1:
+            return found[0]
+        if found:
+            break
+    raise ConfigError(
+        f"{argument}='{key}' {'fits several metrics' if found else 'is not a metric'}. "
+        f'Write one of: {", ".join(found or metrics)}.'
+    )

@@ -3,8 +3,9 @@
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from runner_pkg.filesystem import files
+from runner_pkg import files
 from runner_pkg.logs.redact import redact_text
 from runner_pkg.logs.stored import encodable, parse_stored
 
@@ -34,6 +35,7 @@ class Failure:
     batch: list[int] | None = None
     reproduced: bool | None = None
     run: str = ''  # the name of the run folder
+    skip: dict[str, list[Any]] | None = None  # what the run had passed over, as a config says it
 
     def adding(self, *details: str) -> 'Failure':
         return replace(self, details=[*self.details, *filter(None, details)])
@@ -49,6 +51,7 @@ class Failure:
 
     def write(self, work_dir: Path) -> None:
         for folder in (work_dir / self.run, work_dir):
+            files.make_way(folder / NAME, files.OUR_JSON)
             files.write_json(folder / NAME, self, indent=True)
 
     @classmethod

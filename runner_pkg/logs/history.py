@@ -1,14 +1,14 @@
 """The history of one logged number, at a cost that does not grow with the run."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypedDict
 
 import numpy as np
 import torch
 from mmengine.logging import HistoryBuffer
 
-from runner_pkg.devices.transfer import fetched, is_on_device
+from runner_pkg.distributed.transfer import fetched, is_on_device
 
 KEPT = 1000
 READ_EVERY = 100
@@ -19,6 +19,7 @@ class HistoryState(TypedDict):
     counts: torch.Tensor
     older: tuple[float, float, float, float]
     seen: int
+    marks: dict[str, int]
 
 
 class History(HistoryBuffer):  # type: ignore[misc]
@@ -32,6 +33,7 @@ class History(HistoryBuffer):  # type: ignore[misc]
         self._set_default_statistics()
         self.max_length = max_length
         self.seen = 0
+        self.marks: dict[str, int] = {}  # how many values each reader had seen at its last record
         self.on_non_finite: Callable[[list[int]], None] | None = None
         # Those whose values come from the device in the same wait as this one's.
         self.peers: Iterable[object] = (self,)
@@ -103,6 +105,10 @@ class History(HistoryBuffer):  # type: ignore[misc]
             self.max_length = window_size
         return sum(self._values[-window_size:]) / sum(self._counts[-window_size:])
 
+    def last(self, count: int) -> list[float]:
+        self.read()
+        return self._values[-count:] if count else []
+
     def min(self, window_size: int | None = None) -> float:
         self.read()
         return self._totals()[2] if window_size is None else min(self._values[-window_size:])
@@ -134,6 +140,7 @@ class History(HistoryBuffer):  # type: ignore[misc]
             'counts': torch.tensor(self._counts, dtype=torch.float64),
             'older': self._older,
             'seen': self.seen,
+            'marks': dict(self.marks),
         }
 
     def __setstate__(self, state: HistoryState) -> None:
@@ -141,6 +148,7 @@ class History(HistoryBuffer):  # type: ignore[misc]
             History.__init__(self)
         self._unread, self._unread_steps = [], []
         self._older, self.seen = state['older'], state['seen']
+        self.marks = dict(state.get('marks', {}))
         self._values, self._counts = state['values'].tolist(), state['counts'].tolist()
 
 
@@ -159,3 +167,12 @@ def _as_floats(values: list[Any]) -> list[float]:
 
 def is_scalar(value: object) -> bool:
     return isinstance(value, int | float) or math.prod(getattr(value, 'shape', [0])) == 1
+
+
+def scalars_of(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    """The metrics that are single numbers."""
+    return {
+        key: float(value if isinstance(value, int | float) else value.item())
+        for key, value in (metrics or {}).items()
+        if is_scalar(value)
+    }

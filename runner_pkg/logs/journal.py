@@ -20,7 +20,7 @@ _MAGIC = b'RPKJ'
 
 
 class Entry(NamedTuple):
-    """`loss` is NaN if the step gave none."""
+    """`loss` is NaN if the step gave none, and `batch` is 0 if no digest was taken."""
 
     step: int
     loss: float
@@ -63,27 +63,39 @@ def losses_in(folders: Iterable[Path]) -> dict[int, float]:
 
 
 class JournalFile:
-    """Each entry is handed to the system at once, so a kill loses none. A full disk ends it."""
+    """A kill loses no entry that was flushed. A full disk ends the file."""
 
     def __init__(self, folder: Path, origin: str) -> None:
         self._descriptor = -1
+        self._waiting: list[bytes] = []  # for adjacent slots, up to `_last_slot`
+        self._last_slot = 0
         with suppress(OSError):
             self._descriptor = os.open(folder / NAME, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
             os.write(self._descriptor, _HEADER.pack(_MAGIC, FORMAT, origin.encode()))
 
     def add(self, step: int, loss: float, batch: int) -> None:
-        try:
-            place = _HEADER.size + step % SLOTS * _ENTRY.size
-            os.pwrite(self._descriptor, _ENTRY.pack(step, loss, batch), place)
-        except OSError:
-            self.close()
+        self._put(step % SLOTS, _ENTRY.pack(step, loss, batch))
 
     def erase(self, step: int) -> None:
-        with suppress(OSError):
-            place = _HEADER.size + step % SLOTS * _ENTRY.size
-            os.pwrite(self._descriptor, bytes(_ENTRY.size), place)
+        self._put(step % SLOTS, bytes(_ENTRY.size))
+
+    def _put(self, slot: int, entry: bytes) -> None:
+        if slot != self._last_slot + 1:
+            self.flush()
+        self._waiting.append(entry)
+        self._last_slot = slot
+
+    def flush(self) -> None:
+        entries, self._waiting = self._waiting, []
+        if entries:
+            place = _HEADER.size + (self._last_slot + 1 - len(entries)) * _ENTRY.size
+            try:
+                os.pwrite(self._descriptor, b''.join(entries), place)
+            except OSError:
+                self.close()
 
     def close(self) -> None:
+        self.flush()
         descriptor, self._descriptor = self._descriptor, -1
         with suppress(OSError):
             os.close(descriptor)

@@ -74,7 +74,7 @@ class RunLogger(MMLogger):  # type: ignore[misc]
 
     def __init__(self, name: str, log_file: str, log_level: str | int) -> None:
         super().__init__(name)
-        self.quiet = False
+        self.quiet = self._is_muted = False
         rank = comm.rank()
         if rank:
             log_file = os.path.join(os.path.dirname(log_file), f'errors_rank{rank}.log')
@@ -93,6 +93,8 @@ class RunLogger(MMLogger):  # type: ignore[misc]
         return '', 0, '', None
 
     def callHandlers(self, record: logging.LogRecord) -> None:
+        if self._is_muted:
+            return
         level = record.levelno
         hidden = self.quiet and level < logging.WARNING or hasattr(record, 'file_only')
         if level == logging.WARNING:
@@ -115,3 +117,18 @@ class RunLogger(MMLogger):  # type: ignore[misc]
             yield
         finally:
             self.quiet = before
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        before, self._is_muted = self._is_muted, True
+        try:
+            yield
+        finally:
+            self._is_muted = before
+
+    def add_to(self, error: BaseException, text: str) -> None:
+        """Show `text` after the error's traceback; before Python 3.11, in the log."""
+        if hasattr(error, 'add_note'):
+            error.add_note(text)
+        else:
+            self.error(text)

@@ -8,8 +8,10 @@ import torch
 from mmengine.logging import MessageHub
 
 from runner_pkg.logs.history import KEPT, History, HistoryState, is_scalar
-from runner_pkg.logs.values import SKIPPED
 
+# The histories of each batch's weight, and of the number of its update.
+WEIGHTS, UPDATES = 'batch/weight', 'batch/update'
+SKIPPED = 'skipped_steps'  # in the hub's information
 # The notes on saved files and skipped steps, which going back to an earlier step makes untrue.
 _STALE_NOTES = ('best_', 'last_ckpt', 'keep_ckpt', 'pruned_ckpt', 'direct_ckpts', SKIPPED)
 
@@ -18,8 +20,8 @@ class RunHub(MessageHub):  # type: ignore[misc]
     def __init__(self, name: str, kept: int = KEPT) -> None:
         super().__init__(name)
         self.kept = kept
-        # Hears a key, and the steps at which its values were NaN or infinite, as they are read.
-        self.on_non_finite: Callable[[str, list[int]], None] | None = None
+        # By owner. Each hears a key and the steps at which it was not finite, as those are read.
+        self.non_finite_listeners: dict[object, Callable[[str, list[int]], None]] = {}
 
     def history(self, key: str, resumed: bool = True) -> History:
         if key not in self._log_scalars:
@@ -31,8 +33,8 @@ class RunHub(MessageHub):  # type: ignore[misc]
         return history
 
     def _report(self, key: str, steps: list[int]) -> None:
-        if self.on_non_finite:
-            self.on_non_finite(key, steps)
+        for listener in self.non_finite_listeners.values():
+            listener(key, steps)
 
     def read_all(self) -> None:
         """Read every value that is still a tensor on the device."""

@@ -23,7 +23,7 @@ def is_loss(name: str) -> bool:
 
 def own_keys(kind: str) -> frozenset[str]:
     """The keys of that kind of record that are neither a model's value nor a metric."""
-    return _OF_AN_EVALUATION if kind in ('val', 'test') else _OF_TRAINING
+    return _OF_AN_EVALUATION if kind in ('val', 'test', 'log') else _OF_TRAINING
 
 
 def logged_name(name: str) -> str:

@@ -1,6 +1,7 @@
 """Keeping passwords and tokens out of logs, reports and checkpoints.
 
-A secret is known by the name of its key, by its own form, or by having been seen in a config.
+A secret is known by the name of its key, by its own form, by having been seen in a config, or by
+being the value of an environment variable with such a name.
 """
 
 import os
@@ -10,6 +11,7 @@ from typing import Any
 
 MASK = '***'
 _LEAST_REMEMBERED = 6  # a shorter value would mask ordinary words and numbers
+_LONG_WORD = 16
 _KEY_OWNERS = (
     'api|access|secret|private|auth|account|client|app|license|licence|signing|encryption|ssh|sas'
     '|subscription|master|service|session|storage|shared|wandb|comet|neptune|clearml|mlflow|aws|s3'
@@ -28,24 +30,30 @@ _HARMLESS = re.compile(
 )
 # A bare `key`, `ak` or `sk` is a secret only among a storage back end's options.
 _STORAGE_KEY = re.compile(r'(?:backend_args|storage_options|file_client_args)_(?:key|ak|sk)$')
-_IN_TEXT = tuple(
-    re.compile(pattern, re.IGNORECASE)
-    for pattern in (
-        r'(\b(?:bearer|authorization[\'"]?\s*[:=]\s*[\'"]?(?:basic|token))\s+)[\w.~+/=-]{4,}',
-        r'(://)(?:[^/\s:@]*:(?!\d+/)\S*|[^/\s]+)(?=@)',
-        r'(hooks\.slack\.com/services/|discord\.com/api/webhooks/)[\w/-]+',
+# Each pattern, under the words of which a match has one. Words are much quicker to look for.
+_IN_TEXT = {
+    ('bearer', 'authorization'): (
+        r'(\b(?:bearer|authorization[\'"]?\s*[:=]\s*[\'"]?(?:basic|token))\s+)[\w.~+/=-]{4,}'
+    ),
+    ('://',): r'(://)(?:[^/\s:@]*:(?!\d+/)(?:(?!://)\S)*|[^/\s]+)(?=@)',
+    ('.com/',): r'(hooks\.slack\.com/services/|discord\.com/api/webhooks/)[\w/-]+',
+    ('hf_', 'gh', 'sk-', 'xox', 'akia', 'asia', 'eyj'): (
         r'()(?-i:\b(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|sk-[\w-]{20,}|xox[abp]-[\w-]{10,}'
-        r'|A[KS]IA[0-9A-Z]{16}|eyJ[\w-]{8,}\.eyJ[\w-]+\.[\w-]+)\b)',
-        r'(?s)(-----BEGIN [A-Z ]*PRIVATE KEY-----).*?(?=-----END|\Z)',
-    )
-)
-_QUERY = re.compile(r'(?<=://)([^\s?\'"]*\?)([^\s\'"]+)')
+        r'|A[KS]IA[0-9A-Z]{16}|eyJ[\w-]{8,}\.eyJ[\w-]+\.[\w-]+)\b)'
+    ),
+    ('-----begin',): r'(?s)(-----BEGIN [A-Z ]*PRIVATE KEY-----).*?(?=-----END|\Z)',
+}
+_QUERY = re.compile(r'(?<=://)((?:(?!://)[^\s?\'"])*\?)([^\s\'"]+)')
 _ASSIGNMENT = re.compile(
     r"""(?<![\w.-])([\w.-]{3,80})(['"]?\s*=\s*|['"]\s*:\s*|:[ ]+)"""
     r"""(?=(?:b?(['"])(.*?)\3|([^\s&'",);]+)))"""
 )
-_HINT = re.compile(r'(?i)pass|pwd|secret|cred|auth|bearer|sig|cookie|hook|dsn|connection|token|key')
+_IN_SECRET_NAMES = (
+    *('pass', 'pwd', 'secret', 'cred', 'auth', 'bearer', 'sig', 'cookie', 'hook', 'dsn'),
+    *('connection', 'token', 'key'),
+)
 _seen: set[str] = set()
+_variables: dict[str, str] = {}  # the name of the environment variable that has each secret
 
 
 @lru_cache(maxsize=4096)
@@ -62,6 +70,31 @@ def is_secret(key: object) -> bool:
     return any(_is_secret_name('.'.join(parts[:end])) for end in range(1, len(parts) + 1))
 
 
+def note_environment() -> None:
+    """From now on, the values of its secret variables are masked wherever they stand."""
+    for name, value in os.environ.items():
+        is_named_so = is_secret(name) or (name.upper().endswith('_KEY') and not _is_a_word(value))
+        if is_named_so and len(value) >= _LEAST_REMEMBERED and not os.path.exists(value):
+            _variables[value] = name
+            if not _is_a_word(value):
+                _seen.add(value)
+
+
+def around_a_variable(text: str) -> tuple[str, str, str] | None:
+    """What is before an environment variable's secret in it, that variable's name, and the rest."""
+    for secret, name in _variables.items():
+        is_there = secret == text or (secret in _seen and secret in text)
+        if is_there and os.environ.get(name) == secret:
+            before, _, after = text.partition(secret)
+            return before, name, after
+    return None
+
+
+def _is_a_word(text: str) -> bool:
+    """It would mask ordinary text."""
+    return (text.isalpha() and text.islower() and len(text) < _LONG_WORD) or text.isdigit()
+
+
 def _without_assigned(text: str) -> str:
     pieces, done = [], 0
     for found in _ASSIGNMENT.finditer(text):
@@ -76,13 +109,17 @@ def _without_assigned(text: str) -> str:
 
 
 def redact_text(text: str) -> str:
+    if text in _variables:
+        return MASK
     for secret in sorted(_seen, key=len, reverse=True):
         text = text.replace(secret, MASK)
     if '://' in text:
         text = _QUERY.sub(lambda m: m[1] + re.sub(r'(?<==)[^&]+', MASK, m[2]), text)
-    for pattern in _IN_TEXT:
-        text = pattern.sub(rf'\1{MASK}', text)
-    return _without_assigned(text) if _HINT.search(text) else text
+    has = text.lower().__contains__
+    for words, pattern in _IN_TEXT.items():
+        if any(map(has, words)):
+            text = re.sub(pattern, rf'\1{MASK}', text, flags=re.IGNORECASE)
+    return _without_assigned(text) if any(map(has, _IN_SECRET_NAMES)) else text
 
 
 def redact(value: Any, key: object = '') -> Any:
@@ -104,11 +141,7 @@ def redact(value: Any, key: object = '') -> Any:
     if isinstance(value, str | bytes | int) and not isinstance(value, bool) and is_secret(key):
         text = os.fsdecode(value) if isinstance(value, bytes) else str(value)
         # A plain word under such a key, as in `credentials=dict(mode='default')`, is no secret.
-        if (
-            len(text) >= _LEAST_REMEMBERED
-            and not (text.isalpha() and text.islower())
-            and not text.isdigit()
-        ):
+        if len(text) >= _LEAST_REMEMBERED and not _is_a_word(text):
             _seen.add(text)
         return MASK
     return redact_text(value) if isinstance(value, str) else value

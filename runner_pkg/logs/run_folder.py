@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from importlib import metadata
 from itertools import count
 from pathlib import Path
+from typing import Any
 
-from runner_pkg import __version__
+from runner_pkg import __version__, files
 from runner_pkg.distributed import comm
-from runner_pkg.filesystem import files
 from runner_pkg.logs.redact import redact_command
 from runner_pkg.logs.run_info import RunInfo
 from runner_pkg.logs.stored import encodable
@@ -47,18 +47,20 @@ class RunFolder:
         config: str,
         masked_config: str,
         *,
+        has_secrets: bool,
         phase: str | None,
         seed: int,
         device: str,
         resumes: bool,
         of_objects: dict[str, str],
+        hparams: dict[str, Any],
     ) -> None:
         """Write config.py and run.json. The environment's variables are in neither."""
         if comm.rank() != 0:
             return
         with files.replacing(self.path / 'config.py') as file:
             # It must load back equal, so its secrets stay in it, for its owner alone.
-            if config != masked_config:
+            if has_secrets:
                 os.fchmod(file.fileno(), 0o600)
             file.write(config.encode())
         versions = {name: _version(name) for name in ('torch', 'mmengine', 'numpy')}
@@ -74,6 +76,7 @@ class RunFolder:
             continues=self.continues,
             resumes=resumes,
             of_objects=of_objects,
+            hparams=hparams,
             config=encodable(masked_config),
         )
         files.write_json(self.path / 'run.json', info, indent=True)

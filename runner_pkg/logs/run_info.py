@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from runner_pkg.filesystem.files import read_json
-from runner_pkg.filesystem.typed_json import from_json
+import msgspec
+
+from runner_pkg.files import read_json
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class RunInfo:
     config: str | None = None
     resumes: bool = False  # it was asked to resume, whether or not it found a checkpoint
     of_objects: dict[str, str] = field(default_factory=dict)  # settings that `config` cannot show
+    hparams: dict[str, Any] = field(default_factory=dict)  # the user's own, with secrets masked
 
     def lineage(self, folder: Path) -> list[Path]:
         """The folders that hold the records of the run in `folder`, from the first start on."""
@@ -33,6 +36,6 @@ class RunInfo:
     def read(cls, folder: Path) -> 'RunInfo | None':
         """None if the file is damaged or missing, as in a run of mmengine's own Runner."""
         try:
-            return from_json(cls, read_json(folder / 'run.json'))
-        except (TypeError, ValueError):
+            return msgspec.convert(read_json(folder / 'run.json'), cls)
+        except msgspec.ValidationError:
             return None

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import TypeVar
 
+import msgspec
+
 from runner_pkg.errors import InputError
-from runner_pkg.filesystem.typed_json import from_json
 
 T = TypeVar('T')
 
@@ -15,8 +16,8 @@ def parse_stored(kind: type[T], content: object, path: Path, newest_format: int)
     if isinstance(version, int) and version > newest_format:
         raise InputError(f'{path} has format {version}. Upgrade runner_pkg to read it.')
     try:
-        return from_json(kind, content)
-    except (TypeError, ValueError) as error:
+        return msgspec.convert(content, kind)
+    except msgspec.ValidationError as error:
         raise InputError(f'{path} is damaged: {error}.') from None
 
 

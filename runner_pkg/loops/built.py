@@ -8,11 +8,10 @@ from mmengine.runner import BaseLoop
 
 from runner_pkg.compat.loops import set_progress
 from runner_pkg.data.batches import length_of
-from runner_pkg.data.stream import Stream
+from runner_pkg.data.loader import ResumableLoader
+from runner_pkg.errors import ResumeWarning
 from runner_pkg.loops.evaluation import EvalLoop
-from runner_pkg.loops.train import TrainLoop
-from runner_pkg.state.position import Position
-from runner_pkg.tracking.doubt import Doubt
+from runner_pkg.loops.train import Position, TrainLoop
 
 
 @dataclass
@@ -44,11 +43,11 @@ class Loops:
         """The one of `max_epochs` and `max_iters` that the config sets."""
         return self.train.max_epochs if self.train and self.by_epoch else self.max_iters
 
-    def streams(self) -> dict[str, Stream]:
-        streams = [self.train.stream] if isinstance(self.train, TrainLoop) else []
+    def loaders(self) -> dict[str, ResumableLoader]:
+        loaders = [self.train.loader] if isinstance(self.train, TrainLoop) else []
         for loop in (self.val, self.test):
-            streams += [each.stream for each in loop.sets] if isinstance(loop, EvalLoop) else []
-        return {stream.name: stream for stream in streams}
+            loaders += [each.loader for each in loop.sets] if isinstance(loop, EvalLoop) else []
+        return {loader.name: loader for loader in loaders}
 
     def position(self, stage: str | None) -> Position:
         """Where a checkpoint made during `stage` would go on from."""
@@ -84,7 +83,7 @@ class Loops:
         else:
             set_progress(self.train, epoch, step)
 
-    def move_to(self, position: Position) -> list[str]:
+    def move_to(self, position: Position) -> list[ResumeWarning]:
         """Returns the reasons, if any, why the run will differ from one that never stopped."""
         if isinstance(self.train, TrainLoop):
             self.train.move_to(position)
@@ -93,9 +92,4 @@ class Loops:
         self.foreign_val_due = position.val_due and self.val is not None
         name, length = type(self.train).__name__, length_of(getattr(self.train, 'dataloader', None))
         reason = f'{name} does not keep its place in the data, so an unfinished epoch starts over'
-        return [reason if self.by_epoch and length and position.iter % length else Doubt(reason)]
-
-    def note_validated(self) -> None:
-        self.foreign_val_due = False
-        if isinstance(self.train, TrainLoop):
-            self.train.val_due = False
+        return [ResumeWarning(reason, bool(self.by_epoch and length and position.iter % length))]

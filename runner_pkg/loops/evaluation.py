@@ -3,9 +3,8 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import mmengine.runner as stock
 import torch
@@ -13,17 +12,21 @@ from mmengine.evaluator import Evaluator
 
 from runner_pkg.compat.hooks import guarding_ema
 from runner_pkg.compat.metrics import collecting_with
-from runner_pkg.data.repeats import first_batch_digest, warn_if_ranks_share
-from runner_pkg.data.stream import Stream
-from runner_pkg.devices.transfer import fetched
+from runner_pkg.data.fingerprints import content_of
+from runner_pkg.data.loader import ResumableLoader
+from runner_pkg.data.padding import without_padding
+from runner_pkg.data.sharding import is_divided
 from runner_pkg.distributed import comm, fsdp, wrappers
+from runner_pkg.distributed.transfer import fetched
 from runner_pkg.errors import RunError
 from runner_pkg.evaluation.base import SampleMetric
-from runner_pkg.loops.host import LoopHost
+from runner_pkg.loops.accumulation import Weight, without_nan
+from runner_pkg.loops.modes import evaluating
 from runner_pkg.loops.steps import Evaluated, Step
-from runner_pkg.models.accumulation import Weight, without_nan
-from runner_pkg.models.modes import evaluating
 from runner_pkg.registry import LOOPS
+
+if TYPE_CHECKING:
+    from runner_pkg.runner import Runner
 
 
 @dataclass
@@ -48,18 +51,18 @@ def _widened(value: torch.Tensor) -> torch.Tensor:
 class EvalSet:
     """`prefix` goes before the name of each of its metrics."""
 
-    stream: Stream
+    loader: ResumableLoader
     evaluator: Evaluator
     prefix: str = ''
 
 
 class EvalLoop:
-    """`stream` and `evaluator` are those of the set in hand, and between runs the first set's."""
+    """`loader` and `evaluator` are those of the set in hand, and between runs the first set's."""
 
     phase: str
 
     def __init__(
-        self, runner: LoopHost, dataloader: Any, evaluator: Evaluator, fp16: bool = False
+        self, runner: 'Runner', dataloader: Any, evaluator: Evaluator, fp16: bool = False
     ) -> None:
         self.runner, self.fp16 = runner, fp16
         self.step: Step = runner.step
@@ -67,9 +70,13 @@ class EvalLoop:
         self.add_set(dataloader, evaluator)
         self._in_hand = self.sets[0]
         self._losses: defaultdict[str, _WeightedSum] = defaultdict(_WeightedSum)
-        self._first_digest: str | None = None
+        self._content = 0  # a digest of this rank's samples, where the ranks may have the same
+        self._ranks_counted = comm.world_size()  # 1 if they had
         self._may_stop = True
-        self._running = False
+        self.is_running = False
+        # The batch in hand, and the error that has ended the last evaluation, if one has.
+        self.batch: Any = None
+        self.error: BaseException | None = None
 
     def add_set(self, dataloader: Any, evaluator: Evaluator, prefix: str = '') -> None:
         metainfo = getattr(getattr(dataloader, 'dataset', None), 'metainfo', None)
@@ -82,12 +89,13 @@ class EvalLoop:
                 tag = prefix.strip('/').replace('/', '_')
                 metric.save_to = f'{str(metric.save_to).removesuffix(".jsonl")}_{tag}.jsonl'
         name = f'{self.phase} {prefix}' if self.sets else self.phase
-        stream = Stream(dataloader, name, self.runner.seed, self.runner.timeline)
-        self.sets.append(EvalSet(stream, evaluator, prefix))
+        runner = self.runner
+        loader = ResumableLoader(dataloader, name, runner.seed, runner.timeline, runner.call_hook)
+        self.sets.append(EvalSet(loader, evaluator, prefix))
 
     @property
-    def stream(self) -> Stream:
-        return self._in_hand.stream
+    def loader(self) -> ResumableLoader:
+        return self._in_hand.loader
 
     @property
     def evaluator(self) -> Evaluator:
@@ -99,40 +107,47 @@ class EvalLoop:
 
     @property
     def dataloader(self) -> Any:
-        return self.stream.loader
+        return self.loader.dataloader
 
     @dataloader.setter
-    def dataloader(self, loader: Any) -> None:
-        self.stream.replace_loader(loader)
+    def dataloader(self, dataloader: Any) -> None:
+        self.loader.replace_loader(dataloader)
 
     def run(self) -> dict[str, Any]:
-        if self._running:
+        if self.is_running:
             raise RunError(f'{self.phase}() was called from a hook of the same evaluation.')
-        self._running, outer_stream = True, self.step.stream
+        self.is_running, outer_loader = True, self.step.loader
+        self.batch = self.error = None
         # Inside a hook the state is not whole, so a stop waits for the end of the stage.
-        self._may_stop = not self.runner.in_hook
+        self._may_stop = (
+            self.runner.checkpointer.may_cut_a_validation_short and not self.runner.in_hook
+        )
         try:
             timeline = self.runner.timeline
             with (
                 timeline.during(timeline.validation),
                 guarding_ema(self.runner.hooks),
-                collecting_with(comm.gather),  # for hooks too, which may evaluate a second time
+                collecting_with(self._join),  # for hooks too, which may evaluate a second time
             ):
                 return self._evaluate()
+        except Exception as error:
+            self.error = error
+            raise
         finally:
-            self._running, self.step.stream, self._in_hand = False, outer_stream, self.sets[0]
+            self.is_running, self.step.loader, self._in_hand = False, outer_loader, self.sets[0]
 
     def _evaluate(self) -> dict[str, Any]:
-        runner, phase, learner = self.runner, self.phase, self.step.learner
+        runner, phase, train_module = self.runner, self.phase, self.runner.train_module
         runner.call_hook(f'before_{phase}')
+        runner.logbook.open()
         runner.call_hook(f'before_{phase}_epoch')
-        learner.model.eval()
+        train_module.model.eval()
         # Each rank has its own BatchNorm statistics; rank 0's are the ones that are saved.
-        for module in learner.modules:
+        for module in train_module.modules:
             wrappers.broadcast_state(module, only_buffers=True)
         metrics: dict[str, Any] = {}
         for each in self.sets:
-            self._in_hand, self.step.stream = each, each.stream
+            self._in_hand, self.step.loader = each, each.loader
             metrics.update({each.prefix + key: value for key, value in self._run_set().items()})
         runner.call_hook(f'after_{phase}_epoch', metrics=metrics)
         runner.call_hook(f'after_{phase}')
@@ -141,15 +156,13 @@ class EvalLoop:
     def _run_set(self) -> dict[str, Any]:
         self._losses.clear()
         try:
-            with evaluating(self.step.learner.loss):
+            with evaluating(self.runner.train_module.loss), without_padding(self.loader):
                 count = self._run_batches()
             if self._may_stop:
-                self.runner.stopper.agree()
+                self.runner.stopper.sync_and_raise()
         except BaseException:
             self._abandon()
             raise
-        if self.stream.probe.passes == 1:
-            warn_if_ranks_share(self._first_digest, f'{self.phase}_dataloader')
         return self._metrics(count)
 
     def _abandon(self) -> None:
@@ -158,30 +171,36 @@ class EvalLoop:
                 metric.results = []  # reading them would wait for a device that may have failed
             else:
                 getattr(metric, 'results', []).clear()
-        self.stream.batch = 0
+        self.loader.batch = self.loader.stand_ins = 0
 
     @property
     def _should_stop(self) -> bool:
-        return self._may_stop and self.runner.stopper.is_wanted
+        return self._may_stop and self.runner.stopper.wanted is not None
 
     @torch.no_grad()
     def _run_batches(self) -> int:
-        stream, timeline = self.stream, self.runner.timeline
-        sharded, count = fsdp.is_sharded(self.step.learner.model), 0
+        loader, timeline = self.loader, self.runner.timeline
+        model, count, self._content = self.runner.train_module.model, 0, 0
+        compares = comm.world_size() > 1 and not is_divided(loader.dataloader)
+        is_sharded = fsdp.is_sharded(model)  # each forward then needs all ranks
         starting = timeline.phase('validation', 'validation loader start')
-        batches = stream.batches(starting, timeline.phase('validation', 'validation data'))
-        for batch in self._in_step_with_other_ranks(batches) if sharded else batches:
-            if stream.batch == 1 and stream.probe.passes == 1:
-                self._first_digest = first_batch_digest(batch)
-            count += self.run_iter(stream.batch - 1, batch)
-            self.runner.keep_alive()
-            if self._should_stop and not sharded:
+        waiting = timeline.phase('validation', 'validation data')
+        for batch in loader.batches(starting, waiting, with_all_ranks=is_sharded):
+            if loader.stand_ins:
+                self._forward(batch)
+            else:
+                self._content += content_of(batch) if compares else 0
+                count += self.run_iter(loader.batch - 1, batch)
+            if comm.any_rank([self._should_stop])[0] if is_sharded else self._should_stop:
                 break
+        if is_sharded:
+            fsdp.reshard(model)
         return count
 
     @torch.no_grad()  # hooks call it too
     def run_iter(self, batch_idx: int, batch: Any) -> int:
         runner, phase = self.runner, self.phase
+        self.batch = batch
         runner.call_hook(f'before_{phase}_iter', batch_idx=batch_idx, data_batch=batch)
         result = self._forward(batch)
         for name, losses in result.losses.items():
@@ -191,47 +210,42 @@ class EvalLoop:
         runner.call_hook(
             f'after_{phase}_iter', batch_idx=batch_idx, data_batch=batch, outputs=result.outputs
         )
+        self.batch = None
         return len(result.samples) if hasattr(result.samples, '__len__') else 1
 
+    def note(self, name: str, value: Any) -> None:
+        """A number of the batch in hand. Its mean over samples joins the metrics."""
+        if not self.loader.stand_ins:
+            self._losses[name].add(
+                torch.as_tensor(value).detach(), self.step.samples_in(self.batch)
+            )
+
     def _forward(self, batch: Any) -> Evaluated:
-        with torch.autocast(self.step.learner.device.type, enabled=self.fp16):
+        with torch.autocast(self.runner.train_module.device.type, enabled=self.fp16):
             wanted = bool(self.evaluator.metrics)
             return self.step.evaluate(batch, self.phase, samples_wanted=wanted)
 
-    def _in_step_with_other_ranks(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """Each FSDP forward needs all ranks, so one that has run out repeats a batch, uncounted.
-
-        The ranks ask each other before each batch, because a loader need not know its length.
-        """
-        spare = None
-        for number in itertools.count():
-            batch = next(batches, None)
-            stopping, *having = comm.any_rank(
-                [self._should_stop]
-                + [batch is not None and rank == comm.rank() for rank in range(comm.world_size())]
-            )
-            if stopping or not any(having):
-                break
-            if number == 0 and not all(having):
-                spare = comm.broadcast(batch, source=having.index(True))
-            if batch is None:
-                self._forward(spare)
-            else:
-                spare = batch
-                yield batch
-        fsdp.reshard(self.step.learner.model)
+    def _join(self, results: list[Any]) -> list[Any]:
+        """All ranks' results of a metric, in the order in which the samples were dealt out."""
+        missing = object()
+        shares = comm.gather(results)[: self._ranks_counted]
+        rows = itertools.zip_longest(*shares, fillvalue=missing)
+        return [result for row in rows for result in row if result is not missing]
 
     def _metrics(self, count: int) -> dict[str, Any]:
-        dataset: Any = getattr(self.dataloader, 'dataset', None)
-        size = len(dataset) if hasattr(dataset, '__len__') else sum(comm.all_gather(count))
         sums = fetched({name: (each.total, each.weight) for name, each in self._losses.items()})
-        metrics: dict[str, Any] = self.evaluator.evaluate(size)
-        parts = comm.all_gather({name: list(map(float, pair)) for name, pair in sums.items()})
+        mine = count, self._content, {name: list(map(float, pair)) for name, pair in sums.items()}
+        counts, contents, parts = zip(*comm.all_gather(mine), strict=True)
+        repeat_each_other = contents[0] and len({*zip(counts, contents, strict=True)}) == 1
+        self._ranks_counted = 1 if repeat_each_other else len(counts)
+        counts, parts = counts[: self._ranks_counted], parts[: self._ranks_counted]
+        metrics: dict[str, Any] = self.evaluator.evaluate(sum(counts))
         losses = {}
         for name in dict.fromkeys(name for part in parts for name in part):
             total, weight = map(sum, zip(*(p[name] for p in parts if name in p), strict=True))
             losses[name] = total / weight if weight else math.nan
-        if losses and self.step.learner.evaluates_itself(self.phase):
+        is_own = self.runner.train_module.evaluates_itself(self.phase)
+        if is_own and any('loss' in name for name in losses) and not self.step.context.eval_step:
             losses[f'{self.phase}_loss'] = sum(v for name, v in losses.items() if 'loss' in name)
         # The model's other numbers give way to a metric of the same name.
         return {**metrics, **{k: v for k, v in losses.items() if 'loss' in k or k not in metrics}}

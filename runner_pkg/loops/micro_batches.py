@@ -13,15 +13,16 @@ from mmengine.optim import OptimWrapper
 from runner_pkg.compat.modules import BatchNorm
 from runner_pkg.compat.optim import count_a_step, has_own_update, steps_counted
 from runner_pkg.data.rows import Cutter, Indivisible, Rows, tensors_in
-from runner_pkg.devices import rng
-from runner_pkg.devices.memory import free_what_it_holds, is_out_of_memory
+from runner_pkg.distributed import rng
+from runner_pkg.distributed.memory import free_what_it_holds, is_out_of_memory
 from runner_pkg.errors import ConfigError, a_few
-from runner_pkg.loops.additivity import Kind, kind_of_loss
+from runner_pkg.loops.accumulation import Weight, without_nan
+from runner_pkg.loops.additivity import Kind, SameNoise, kind_of_loss
+from runner_pkg.loops.averaging import parameters_of
+from runner_pkg.loops.modes import evaluating
+from runner_pkg.loops.plain_model import named_losses
+from runner_pkg.loops.side_pass import is_lazy, undisturbed
 from runner_pkg.loops.steps import Values
-from runner_pkg.loops.weighing import is_summed
-from runner_pkg.models.accumulation import Weight, without_nan
-from runner_pkg.models.averaging import parameters_of
-from runner_pkg.models.modes import evaluating
 
 if TYPE_CHECKING:
     from runner_pkg.loops.plain_step import PlainStep
@@ -36,11 +37,12 @@ class MicroBatches:
 
     def __init__(self, step: 'PlainStep', size: Size) -> None:
         self.steps_split = 0
-        self._step, self._learner, self._size = step, step.learner, size
+        self.is_on = True
+        self._step, self._train_module, self._size = step, step.learner, size
         self._has_warned = False
         self._cutter: Cutter | None = None
         self._kind: Kind = 'mean'
-        self._checks_left = _CHECKS
+        self._checks_left, self._tries = _CHECKS, 0
 
     def refuse_what_it_cannot_split(self, *, needs_closure: bool) -> None:
         wrapper = self._step.optim_wrapper
@@ -49,50 +51,77 @@ class MicroBatches:
             raise ConfigError(
                 f'micro_batch_size: {type(owner).__name__} makes its update from one pass.'
             )
-        if self._learner.model is not self._learner.module:
+        if self._train_module.model is not self._train_module.module:
             raise ConfigError('micro_batch_size: give the model without a DDP wrapper.')
+
+    @contextmanager
+    def turned_off(self) -> Iterator[None]:
+        """The step takes each batch whole for a while."""
+        self.is_on = False
+        try:
+            yield
+        finally:
+            self.is_on = True
 
     def train(self, batch: Any) -> Values:
         step, wrapper = self._step, self._step.optim_wrapper
-        window, count = self._learner.windows[''], step.samples_in(batch)
-        summed = is_summed(self._learner.loss)
+        window, count = self._train_module.windows[''], step.samples_in(batch)
+        if not step.reduction.is_settled:
+            step.settle_reduction(step.on_device(self._first_rows(batch, count)))
+        summed = step.is_summed
         if not summed and window.unit is None:
-            window.begin(count, self._learner.device)
+            window.begin(count, self._train_module.device)
+        if self._checks_left and count > (1 if self._size == 'auto' else self._size):
+            self._check_the_loss(batch, count)
         if self._size == 'auto':
             values, weight = self._in_pieces_that_fit(batch, count, wrapper)
         else:
             values, weight = self._in_pieces(batch, count, self._size, wrapper)
         if not summed:
-            window.add(weight, wrapper, self._learner.device)
+            step.note_weight(weight, wrapper)
+            window.add(weight, wrapper, self._train_module.device)
         count_a_step(wrapper)
         step.update_if_due(wrapper, None if summed else window)
         return values
 
+    def _first_rows(self, batch: Any, count: int) -> Any:
+        """As many as are sure to fit."""
+        size = 1 if self._size == 'auto' else self._size
+        with suppress(ConfigError):  # a batch that cannot be cut is refused only when it must be
+            return batch if size >= count else self._take(batch, slice(0, size), count)
+        return batch
+
     def _in_pieces_that_fit(
         self, batch: Any, count: int, wrapper: OptimWrapper
     ) -> tuple[Values, Weight]:
-        learner, size = self._learner, count
+        train_module, size = self._train_module, count
         while (
-            learner.too_large is not None
+            train_module.too_large is not None
             and size > 1
-            and (_numbers_in(batch) * size // count >= learner.too_large)
+            and (_numbers_in(batch) * size // count >= train_module.too_large)
         ):
             size = -(-size // 2)
+        device = train_module.device
+        # A model may change its inputs in place, unless it gets copies on another device.
+        is_exposed = any(tensor.device.type == device.type for _, tensor in tensors_in(batch))
+        generators = rng.capture(device)
         while True:
             try:
                 with _gradients_kept_on_error(wrapper):
-                    result = self._in_pieces(batch, count, size, wrapper)
+                    own = copy.deepcopy(batch) if is_exposed else batch
+                    result = self._in_pieces(own, count, size, wrapper)
             except Exception as error:
                 if size == 1 or not is_out_of_memory(error):
                     raise
                 # A probe that watches this step holds its graph, and lets go in any other phase.
                 self._step.timeline.switch(self._step.timeline.garbage)
                 free_what_it_holds(error)
+                rng.restore(generators, device)
             else:
                 self.steps_split += size < count
                 return result
             step = steps_counted(wrapper) + 1
-            learner.too_large = _numbers_in(batch) * size // count
+            train_module.too_large = _numbers_in(batch) * size // count
             size = -(-size // 2)
             step_text = (
                 f'Step {step} ran out of memory. Trying its {count} samples {size} at a time.'
@@ -108,7 +137,7 @@ class MicroBatches:
         # Running sums: a small tensor kept from each piece would fragment the host's heap.
         sums: Values = {}
         total: Weight = 0
-        adds_up = self._adds_up(batch, count)
+        adds_up = self._step.is_summed or self._kind == 'sum'
         added = ('weight', 'loss') if adds_up else ('weight',)
         whole_weight = self._step.weight_of(self._step.on_device(batch)) if adds_up else None
         for piece, rows in self._pieces(batch, count, size):
@@ -122,37 +151,48 @@ class MicroBatches:
         means = {k: without_nan(each / total, total) for k, each in sums.items() if k not in added}
         return {**sums, **means}, total
 
-    def _adds_up(self, batch: Any, count: int) -> bool:
-        """Whether the loss is a sum. One inside the model is found out on the first batches."""
-        if is_summed(self._learner.loss):
-            return True
-        if self._checks_left and self._kind == 'mean':
-            self._checks_left -= 1
-            # The model may have no loss in eval mode, and then there is nothing to go by.
-            with (
-                suppress(Exception),
-                rng.preserved(self._learner.device),
-                evaluating(self._learner.module),
-                evaluating(self._learner.loss),
-            ):
-                self._kind = kind_of_loss(partial(self._loss_of, batch, count), count)
-            if self._kind == 'neither':
-                _warn(
-                    'the loss is no plain mean or sum over samples, so the update is not the whole '
-                    "batch's. If it is a mean over something else, return how many of those there "
-                    'are beside it, as dict(loss=..., weight=...).'
-                )
-        return self._kind == 'sum'
+    def _check_the_loss(self, batch: Any, count: int) -> None:
+        """On the first few batches, since a new model may give every sample the same loss."""
+        step = self._step
+        self._checks_left -= 1
+        if step.is_summed or is_lazy(self._train_module.module):
+            return
+        # The model may have no loss in eval mode, and then there is nothing to go by.
+        with suppress(Exception):
+            self._kind = kind_of_loss(
+                partial(self._loss_of, batch, count), count, self._tolerance()
+            )
+        self._checks_left *= self._kind == 'mean'
+        if self._kind == 'neither':
+            raise ConfigError(
+                'micro_batch_size: the loss is no plain mean or sum over samples, so its pieces '
+                "would not give the whole batch's update. If it is a mean over something else, "
+                'return dict(loss=..., weight=<how many of those>). If it compares samples, remove '
+                'micro_batch_size, and save memory with activation_checkpointing.'
+            )
+
+    def _tolerance(self) -> float:
+        """For rounding. A GPU may multiply float32 in TF32."""
+        if any(weight.element_size() < 4 for weight in self._train_module.parameters()):
+            return 2e-2
+        return 2e-5 if self._train_module.device.type == 'cpu' else 1e-3
 
     def _loss_of(self, batch: Any, count: int, rows: list[int]) -> tuple[float, Weight]:
-        step = self._step
+        step, loss = self._step, self._train_module.loss
         piece = step.on_device(copy.deepcopy(self._take(batch, rows, count)))
-        with torch.no_grad(), torch.compiler.set_stance('force_eager'):
-            values = step.named_losses(piece)
-        return float(values['loss']), step.weight_of(piece, values.get('weight'), samples=len(rows))
+        module, device = self._train_module.module, self._train_module.device
+        self._tries += 1
+        others = loss, *step.own_parts().values()
+        with undisturbed(module, *others, device=device, is_own_step=True), evaluating(loss):
+            rng.seed_host('trial', self._tries)  # noise that is left then shows as a difference
+            # The graph of a single sample shows what its loss is a mean over.
+            with SameNoise(), torch.set_grad_enabled(len(rows) == 1):  # type: ignore[no-untyped-call]
+                values = named_losses(step.losses(piece)) or {}
+            total, returned = values['loss'], values.get('weight')
+            return total.item(), step.weight_of(piece, returned, samples=len(rows), of=total)
 
     def _take(self, batch: Any, rows: Rows, count: int) -> Any:
-        self._cutter = self._cutter or Cutter(self._step.stream and self._step.stream.loader)
+        self._cutter = self._cutter or Cutter(self._step.loader and self._step.loader.dataloader)
         try:
             return self._cutter.take(batch, rows, count)
         except Indivisible as error:
@@ -176,15 +216,15 @@ class MicroBatches:
         step, timeline = self._step, self._step.timeline
         timeline.switch(timeline.forward)
         piece = step.on_device(piece)
-        with wrapper.optim_context(self._learner.model):
-            values = step.named_losses(piece)
-        weight = step.weight_of(piece, values.get('weight'), samples=count)
+        with wrapper.optim_context(self._train_module.model):
+            values = step.by_name(step.losses(piece))
+        weight = step.weight_of(piece, values.get('weight'), samples=count, of=values['loss'])
         loss = values['loss'] = without_nan(values['loss'], weight)
-        if is_summed(self._learner.loss):
+        if step.is_summed:
             loss = loss * step.ranks
         else:
             counted = weight if whole_weight is None else whole_weight
-            loss = wrapper.scale_loss(loss * (counted / (self._learner.windows[''].unit or 1)))
+            loss = wrapper.scale_loss(loss * (counted / (self._train_module.windows[''].unit or 1)))
         timeline.switch(timeline.backward)
         wrapper.backward(loss)
         count_a_step(wrapper, -1)
@@ -202,7 +242,7 @@ class MicroBatches:
         if self._has_warned:
             return
         self._has_warned = True
-        layers = self._learner.module.named_modules()
+        layers = self._train_module.module.named_modules()
         if names := [
             name for name, each in layers if isinstance(each, BatchNorm) and each.training
         ]:

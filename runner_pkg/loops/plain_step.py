@@ -9,19 +9,28 @@ import torch
 import torch.distributed as dist
 from mmengine.logging import MMLogger
 from mmengine.optim import OptimWrapper, OptimWrapperDict
+from torch.optim import Optimizer
 
-from runner_pkg.compat.optim import accumulation, has_own_update
+from runner_pkg.compat.optim import accumulation, changes_to, has_own_update, steps_counted
+from runner_pkg.data.batches import as_arguments
 from runner_pkg.distributed import comm
 from runner_pkg.distributed.wrappers import average_gradients, is_ddp
 from runner_pkg.errors import ConfigError, a_few, suggest
+from runner_pkg.loops.accumulation import Weight, Window, without_nan
+from runner_pkg.loops.averaging import averaging_before_updates, parameters_of, unsynced_parameters
+from runner_pkg.loops.dispatch import uses
 from runner_pkg.loops.micro_batches import MicroBatches
-from runner_pkg.loops.plain_model import call_model, left_out_of_the_loss, named_losses
+from runner_pkg.loops.plain_model import (
+    doubtful_terms,
+    named_losses,
+    numbers_in,
+    terms_beside,
+    totals_among_terms,
+)
 from runner_pkg.loops.steps import Step, StepContext, Values
-from runner_pkg.loops.weighing import is_summed
-from runner_pkg.models.accumulation import Weight, Window, without_nan
-from runner_pkg.models.averaging import averaging_before_updates, parameters_of, unsynced_parameters
+from runner_pkg.loops.stopping import Refusal
+from runner_pkg.loops.wrapper_timing import time_the_wait_for_ranks
 from runner_pkg.registry import STEPS
-from runner_pkg.timeline.wrapper_timing import time_the_wait_for_ranks
 
 
 @STEPS.register_module()
@@ -32,13 +41,15 @@ class PlainStep(Step):
         super().__init__(context)
         self._compiled: Callable[..., Any] | None = None
         self._ddp = self._ddp_unused = self._needs_closure = False
-        self.ranks, self._is_first = 1, True
+        self.ranks, self._is_first, self._has_said_how = 1, True, False
         self.micro_batches: MicroBatches | None = None
         self._has_own_train = type(self).train is not PlainStep.train
 
     @property
-    def model(self) -> Callable[..., Any]:
+    def model(self) -> Any:
         """What to call in training: the model inside DDP and torch.compile, where they are on."""
+        if self.phase != 'train':
+            return self.learner.module
         self._ddp_unused = False
         return self.learner.model if self._compiled is None else self._compiled
 
@@ -62,12 +73,24 @@ class PlainStep(Step):
         self._ddp = self._ddp_unused = is_ddp(self.learner.model)
         self.ranks = comm.world_size()
         self._needs_closure = not self._has_own_train and _needs_closure(wrapper)
+        if self._needs_closure and any(uses(hook, 'before_update') for hook in self.runner.hooks):
+            raise ConfigError(
+                f'optim_wrapper: {type(wrapper.optimizer).__name__} makes its gradients inside the '
+                'update, so no hook can use before_update.'
+            )
         if self.micro_batches:
             self.micro_batches.refuse_what_it_cannot_split(needs_closure=self._needs_closure)
         if self.context.compile is not None:
             self._compiled = torch.compile(self.learner.model, **self.context.compile)
         with averaging_before_updates(self.learner), super().training():
-            yield
+            try:
+                yield
+            finally:
+                if self.micro_batches:
+                    self.micro_batches.summarise()
+
+    def _adds_up_passes(self) -> bool:
+        return self.micro_batches is not None or super()._adds_up_passes()
 
     def timing(self) -> AbstractContextManager[object]:
         """Our `update` switches the timeline itself."""
@@ -79,21 +102,24 @@ class PlainStep(Step):
         return super().is_loss(name) if self._has_own_train else name == 'loss'
 
     def train(self, batch: Any) -> Values:
-        if self.micro_batches:
+        if self.micro_batches and self.micro_batches.is_on:
             return self.micro_batches.train(batch)
         wrapper, batch = self.learner.optim_wrapper, self.on_device(batch)
         assert wrapper is not None
         if self._needs_closure:
             return self._train_by_closure(batch, wrapper)
+        is_weighed = self.ranks > 1 or accumulation(wrapper) > 1
+        if is_weighed:
+            self.settle_reduction(batch)
         # A plain wrapper's context does one thing: it stops DDP's sync inside an accumulation.
         if type(wrapper) is OptimWrapper and not self._ddp:
-            values = self.named_losses(batch)
+            values = self.by_name(self.losses(batch))
         else:
             with wrapper.optim_context(self.learner.model):
-                values = self.named_losses(batch)
+                values = self.by_name(self.losses(batch))
         weight = None
-        if self.ranks > 1 or accumulation(wrapper) > 1:
-            weight = self.weight_of(batch, values.get('weight'))
+        if is_weighed:
+            weight = self.weight_of(batch, values.get('weight'), of=values['loss'])
             values['loss'] = without_nan(values['loss'], weight)
         self.update(values['loss'], weight=weight)
         return values
@@ -102,24 +128,52 @@ class PlainStep(Step):
         """The loss of a batch that is on the device; or a dict with `loss` and values to log."""
         loss = self.learner.loss
         if loss is None:
-            return call_model(self.model, self.feeder.arguments(batch))
+            args, kwargs = as_arguments(self.feeder.arguments(batch))
+            return self.model(*args, **kwargs)
         inputs, target = self.feeder.inputs_and_target(batch)
-        return loss(call_model(self.model, inputs), target)
+        args, kwargs = as_arguments(inputs)
+        return loss(self.model(*args, **kwargs), target)
 
-    def named_losses(self, batch: Any) -> Values:
-        """What `losses` gives, by name."""
-        output = self.losses(batch)
+    def by_name(self, output: Any) -> Values:
+        """What `losses` has returned, as named values of which `loss` is the total."""
         values = named_losses(output)
         if values is None:
             raise self._not_a_loss(output)
-        if self._is_first:
-            self._is_first = False
-            if left_out := left_out_of_the_loss(output):
-                MMLogger.get_current_instance().warning(
-                    f"Only logged, and not minimised: {a_few(left_out)}. Put 'loss' in the name of "
-                    "each term, or return the total as 'loss'."
+        if output is values['loss']:
+            return values
+        if doubtful := doubtful_terms(output):
+            self._refuse(
+                f'{a_few(doubtful)} has a gradient, and could be a term of the loss or only for '
+                "the log. Return the total as 'loss'."
+            )
+        if self._is_first and (doubtful := totals_among_terms(output)):
+            self._refuse(
+                f'{a_few(doubtful)} may not be meant to be added to the other losses. '
+                "Return the total as 'loss'."
+            )
+        if self._is_first and values['loss'].requires_grad:
+            if left_out := terms_beside(values['loss'], output):
+                self._refuse(
+                    f"{a_few(left_out)} would train parameters that 'loss' does not reach. Add it "
+                    "to 'loss'; or if it is only for the log, detach() it."
                 )
+            self._is_first = False
         return values
+
+    def _refuse(self, problem: str) -> None:
+        """Once steps have been taken, the run ends after this one, and saves first."""
+        message = f'{"model" if self.loss is None else "loss"}: {problem}'
+        if self._is_first:
+            raise ConfigError(message)
+        self.runner.stopper.request(Refusal(message))
+
+    def note_weight(self, weight: Weight, wrapper: OptimWrapper) -> None:
+        """Before the wrapper counts the step."""
+        self.weighed = weight, steps_counted(wrapper) // accumulation(wrapper)
+        if not self._has_said_how:
+            self._has_said_how = True
+            how = self.weighed_by or 'the weight that the step gives'
+            MMLogger.get_current_instance().info(f'The batches of an update are weighed by {how}.')
 
     def update(self, loss: torch.Tensor, optimizer: str = '', weight: Weight | None = None) -> None:
         """Backward; and at the end of an accumulation, the optimizer's step.
@@ -143,10 +197,12 @@ class PlainStep(Step):
         timeline, window = self.timeline, None
         if weight is None:
             loss = wrapper.scale_loss(loss) if accumulation(wrapper) > 1 else loss
-        elif is_summed(self.learner.loss):  # sums add up, and DDP's mean must be undone
+        elif self.is_summed:  # sums add up, and DDP's mean must be undone
             loss = loss * self.ranks
         else:
             window = self.learner.windows[optimizer]
+            if not optimizer:
+                self.note_weight(weight, wrapper)
             loss = window.scaled(loss, weight, wrapper)
         if self._ddp:
             time_the_wait_for_ranks(loss, timeline)
@@ -177,8 +233,10 @@ class PlainStep(Step):
         def closure() -> torch.Tensor:
             timeline.switch(timeline.forward)
             wrapper.zero_grad()
-            values = self.named_losses(batch)
+            values = self.by_name(self.losses(batch))
             results.append(values)
+            if self.learner.windows[''].ignores_batches:
+                values['loss'] = without_nan(values['loss'], 0)
             timeline.switch(timeline.backward)
             values['loss'].backward()
             loss: torch.Tensor = values['loss'].detach().clone()
@@ -193,6 +251,11 @@ class PlainStep(Step):
         return results[0]
 
     def _not_a_loss(self, output: object) -> ConfigError:
+        if any(getattr(number, 'requires_grad', False) for number in numbers_in(output).values()):
+            names = a_few(list(map(str, numbers_in(output))))
+            return ConfigError(
+                f"model: nothing says which of {names} to minimise. Return the total as 'loss'."
+            )
         shape = f' of shape {tuple(output.shape)}' if isinstance(output, torch.Tensor) else ''
         got = (
             f'a {type(output).__name__}{shape}, not a loss, '
@@ -207,10 +270,14 @@ class PlainStep(Step):
         )
 
 
+def requires_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get('closure')
+    return closure is not None and closure.default is closure.empty
+
+
 def _needs_closure(wrapper: OptimWrapper) -> bool:
     """It also refuses what cannot go with such an optimizer."""
-    closure = inspect.signature(type(wrapper.optimizer).step).parameters.get('closure')
-    if closure is None or closure.default is not closure.empty:
+    if not requires_closure(wrapper.optimizer):
         return False
     if type(wrapper) is not OptimWrapper or accumulation(wrapper) > 1 or wrapper.clip_grad_kwargs:
         raise ConfigError(
@@ -227,11 +294,35 @@ class FunctionStep(PlainStep):
         super().__init__(context)
         self._function = function
 
+    def own_parts(self) -> dict[str, object]:
+        return {'step': self._function}
+
     def train(self, batch: Any) -> Values:
         with ExitStack() as stack:  # mixed precision, and no exchange inside an accumulation
             for wrapper in self.learner.wrappers:
                 stack.enter_context(wrapper.optim_context(self.learner.model))
-            return self._function(self, self.on_device(batch))
+            if self._is_first:
+                return self._first_step(batch)
+            return self._call(batch)
+
+    def _call(self, batch: Any) -> Values:
+        values = self._function(self, self.on_device(batch))
+        return {'loss': values} if isinstance(values, torch.Tensor) else values or {}
+
+    def _first_step(self, batch: Any) -> Values:
+        def state() -> list[object]:
+            weights = self.learner.parameters()
+            counts = map(steps_counted, self.learner.wrappers)
+            return [*counts, *map(changes_to, weights), *(id(weight.grad) for weight in weights)]
+
+        before, values = state(), self._call(batch)
+        self._is_first = False
+        if getattr(self.loss_in(values), 'requires_grad', False) and state() == before:
+            raise ConfigError(
+                'custom_step: it has returned a loss, and trained nothing. Call step.update(loss); '
+                'or in a step that should not train, return loss.detach().'
+            )
+        return values
 
     def update(self, loss: torch.Tensor, optimizer: str = '', weight: Weight | None = None) -> None:
         with torch.autocast(self.learner.device.type, enabled=False):

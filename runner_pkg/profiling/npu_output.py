@@ -6,6 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from runner_pkg.analysis.traces.text import align_columns
+
 STEP_TABLE = 'step_trace_time.csv'
 KERNEL_TABLE = 'kernel_details.csv'
 # These three do not overlap, and together they make up a step on the device.
@@ -44,13 +46,12 @@ def _steps(path: Path) -> list[str]:
     if not total_ms:
         return [f'{STEP_TABLE} holds no device time.']
     steps = len({row['Step'] for row in rows})
-    return [
-        f'Device time for a step, the mean of {steps}:',
-        *(
-            f'  {part:<32}{part_ms / len(rows):>10.3f} ms{part_ms / total_ms:>8.1%}'
-            for part, part_ms in totals_ms.items()
-        ),
+    cells = [
+        (part, f'{part_ms / len(rows):.3f} ms', f'{part_ms / total_ms:.1%}')
+        for part, part_ms in totals_ms.items()
     ]
+    title = f'Device time for a step, the mean of {steps}:'
+    return [title, *align_columns(cells, '<>>', indent='  ')]
 
 
 def _kernels(path: Path) -> list[str]:
@@ -65,10 +66,8 @@ def _kernels(path: Path) -> list[str]:
     if not total_ms:
         return [f'{KERNEL_TABLE} holds no kernel time.']
     slowest = sorted(totals_ms.items(), key=lambda item: -item[1])[:_KERNEL_ROWS]
-    return [
-        'Kernels by total time:',
-        *(
-            f'  {kind[:31]:<32}{kind_ms:>10.3f} ms{kind_ms / total_ms:>8.1%}{calls[kind]:>8} calls'
-            for kind, kind_ms in slowest
-        ),
+    cells = [
+        (kind[:31], f'{kind_ms:.3f} ms', f'{kind_ms / total_ms:.1%}', f'{calls[kind]} calls')
+        for kind, kind_ms in slowest
     ]
+    return ['Kernels by total time:', *align_columns(cells, '<>>>', indent='  ')]

@@ -8,8 +8,8 @@ from torch.autograd.profiler import record_function
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from runner_pkg.compat.modules import is_compiled
-from runner_pkg.timeline.recorder import Phase, Timeline
-from runner_pkg.timeline.step_facts import names_in
+from runner_pkg.profiling.step_facts import names_in
+from runner_pkg.timer import Phase, Timeline
 
 
 def _open(name: str) -> Any:

@@ -14,10 +14,10 @@ import torch
 from torch.autograd.profiler import record_function
 from torch.profiler import ProfilerAction as Action
 
-from runner_pkg.devices.device import has_accelerator
+from runner_pkg.distributed.device import has_accelerator
 from runner_pkg.profiling import owner, trace_file
 from runner_pkg.profiling.ranges import Ranges
-from runner_pkg.timeline.recorder import Timeline
+from runner_pkg.timer import Timeline
 
 _RECORDS = (Action.RECORD, Action.RECORD_AND_SAVE)
 # Stopping, exporting and summarising take about this many times the memory of recording.

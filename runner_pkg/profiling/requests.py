@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from runner_pkg.filesystem import files
+from runner_pkg import files
 
 
 def request_path(work_dir: Path) -> Path:

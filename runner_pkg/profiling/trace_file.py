@@ -7,8 +7,8 @@ from typing import Any
 
 import orjson
 
+from runner_pkg import files
 from runner_pkg.distributed import comm
-from runner_pkg.filesystem import files
 
 # TensorBoard's plugin drops user annotations, and with them its only sign of the loader.
 _AS_OPERATORS = ('enumerate(DataLoader)#', 'enumerate(DataPipe)#', 'Optimizer.')

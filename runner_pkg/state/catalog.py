@@ -10,8 +10,8 @@ from fnmatch import fnmatchcase
 from itertools import takewhile
 from pathlib import Path
 
+from runner_pkg import files
 from runner_pkg.errors import CheckpointError
-from runner_pkg.filesystem import files
 from runner_pkg.logs.redact import redact_text
 from runner_pkg.state import reading, store, uploads
 from runner_pkg.state.clients import Arguments
@@ -20,7 +20,8 @@ from runner_pkg.state.remote import Remote, Unreachable
 from runner_pkg.state.store import Place
 
 POINTER = 'last_checkpoint'
-TEMPLATES = ('epoch_{}.pth', 'iter_{}.pth')
+ROLLING = 'rolling_{}.pth'
+TEMPLATES = ('epoch_{}.pth', 'iter_{}.pth', ROLLING)
 
 
 def point_to(work_dir: Path, checkpoint: str) -> None:
@@ -223,9 +224,9 @@ class Catalog:
                 for path in each.glob(f'.*{files.TEMP_SUFFIX}'):
                     shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
-    def set_aside(self, name: str, *, after: Found | None = None) -> list[Place]:
-        """Move every checkpoint and best model, or those further on than `after`, into a folder
-        `name` beside them."""
+    def set_aside(self, name: str, *, after: tuple[int, int] | None = None) -> list[Place]:
+        """Move every checkpoint and best model, or those further on than the step and epoch
+        `after`, into a folder `name` beside them."""
         places: list[Place] = []
         for family in (*self.families(), *([each] for each in self._best_models())):
             later = takewhile(lambda place: after is None or self._is_later(place, after), family)
@@ -235,11 +236,11 @@ class Catalog:
         moved = [store.move(each, name) for each in dict.fromkeys(places)]
         return [each for each in moved if each.name != POINTER]
 
-    def _is_later(self, place: Place, than: Found) -> bool:
+    def _is_later(self, place: Place, than: tuple[int, int]) -> bool:
         """Whether it is further on than `than`, whichever run wrote it: a later resume would take
         it. A file that does not open counts as later, since this run might overwrite it."""
         try:
-            return self.open(place, peek=True).progress > than.progress
+            return self.open(place, peek=True).progress > than
         except Unreachable:
             raise
         except CheckpointError:

@@ -10,17 +10,19 @@ from typing import Any, Protocol
 
 from mmengine import fileio
 
+from runner_pkg import files
 from runner_pkg.compat.registries import file_backend_for
-from runner_pkg.filesystem import files
 
 Arguments = dict[str, Any] | None  # a hook's `backend_args`
 _PART_BYTES = 16 << 20
+# The same in each try, so that one removes what another has left.
+_PROBE = f'.{uuid.uuid4().hex}{files.TEMP_SUFFIX}'
 # These show an object only once it is whole. Elsewhere it is written aside and renamed.
 _ATOMIC = ('s3', 's3a', 'gs', 'gcs', 'abfs', 'abfss', 'az')
 
 
 class Client(Protocol):
-    """`is_ours` says that notes are kept there, and that an outage is waited out."""
+    """`is_ours` says that sidecars are kept there, and that an outage is waited out."""
 
     is_ours: bool
 
@@ -141,7 +143,7 @@ class Bucket:
             system.call_s3('list_objects_v2', Bucket=bucket, Prefix=folder, MaxKeys=1)
         elif self._scheme not in _ATOMIC:
             system.makedirs(path, exist_ok=True)
-        probe = f'{path}/.{uuid.uuid4().hex}{files.TEMP_SUFFIX}'
+        probe = f'{path}/{_PROBE}'
         system.pipe_file(probe, b'.')
         system.rm_file(probe)
 

@@ -4,41 +4,24 @@ The file has a fingerprint in place of each. Whoever opens it builds the model a
 weights from there only if they have that fingerprint.
 """
 
-import hashlib
 from collections.abc import Iterator, Mapping
-from functools import cache
 from typing import Any
 
 import torch
 from torch import nn
 
 from runner_pkg.distributed.fsdp import whole
+from runner_pkg.snapshot import arrays
 from runner_pkg.state import key_names
 from runner_pkg.state.layout import Checkpoint, LeftOut
 
 # Where a checkpoint holds the model's weights, and what their keys begin with there.
 _SECTIONS = {'state_dict': '', 'ema_state_dict': 'module.'}
-_ROW, _ROWS_AT_ONCE = 4096, 64
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-
-
-@cache
-def _multipliers(device: torch.device) -> torch.Tensor:
-    """Fixed for good, since stored fingerprints depend on them."""
-    noise = bytearray(hashlib.shake_128(b'runner_pkg').digest(8 * _ROW))
-    return torch.frombuffer(noise, dtype=torch.int64).to(device)
 
 
 def fingerprint(tensor: torch.Tensor) -> str:
-    """From sums of its bits times random numbers. They are exact on any device."""
-    tensor = whole(tensor.detach())
-    bits = tensor.reshape(-1).view(_INTEGERS.get(tensor.element_size(), torch.int32))
-    multipliers, cut = _multipliers(tensor.device), len(bits) // _ROW * _ROW
-    pieces = [*torch.split(bits[:cut].view(-1, _ROW), _ROWS_AT_ONCE), bits[None, cut:]]
-    sums = torch.cat([(each * multipliers[: each.shape[1]]).sum(1) for each in pieces])
-    digest = hashlib.blake2b(f'{tensor.dtype}{list(tensor.shape)}'.encode(), digest_size=8)
-    digest.update(sums.cpu().numpy().tobytes())
-    return digest.hexdigest()
+    """Every rank must call it for a sharded tensor."""
+    return arrays.fingerprint(whole(tensor.detach()))
 
 
 def _frozen_in(model: nn.Module) -> dict[str, str]:

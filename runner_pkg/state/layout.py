@@ -1,18 +1,18 @@
 """What a checkpoint holds. The records are dicts, since hooks edit them and torch.save stores them.
 
-A key that `total=False` allows may be absent: a save can leave it out, and so can an older release.
+A key that `total=False` allows may be absent: a save can leave it out, and so can a migration.
 """
 
 from typing import Any, TypedDict
 
 import torch
 
+from runner_pkg.data.loader_state import LoaderState
 from runner_pkg.data.skips import SkipsState
-from runner_pkg.data.stream_state import StreamState
 from runner_pkg.logs.history import HistoryState
-from runner_pkg.tracking.attributes import Changes
+from runner_pkg.snapshot.records import Changes
 
-FORMAT = 1
+FORMAT = 2
 # Whatever a `state_dict()` gave. Only its owner knows what is in it.
 State = Any
 Tensors = dict[str, torch.Tensor]
@@ -38,7 +38,10 @@ class SharedState(TypedDict, total=False):
     folders: list[str]
     groups: list[dict[str, Any]]  # the settings of the optimizer's groups
     schedulers: list[State]
-    scheduler_ends: list[int | None]
+    # Those two before training, and so as the config had them.
+    groups_as_built: list[dict[str, Any]]
+    schedulers_as_built: list[State]
+    objects: dict[str, str]  # the settings of the objects in the config
     scheduler_kinds: list[str]
     first_rates: list[float | None] | None
     optimizer_kinds: list[str]
@@ -58,7 +61,7 @@ class RankState(TypedDict, total=False):
     rng: dict[str, State]
     hooks: dict[str, State]
     registered: dict[str, State]
-    streams: dict[str, StreamState]
+    streams: dict[str, LoaderState]
     gradients: Tensors
     loss_gradients: Tensors
     windows: dict[str, tuple[float | None, float | torch.Tensor | None]]  # unit and total
@@ -66,12 +69,14 @@ class RankState(TypedDict, total=False):
     loss_buffers: Tensors
     attributes: Changes
     needs_gradient: dict[str, bool]  # where training has changed that
+    scalars: dict[str, HistoryState]  # where they are not rank 0's
+    info: dict[str, Any]  # the same
     skipped: SkipsState
     too_large: int
     in_eval_mode: list[str] | None  # layers; None if the whole model is
 
 
-class Notes(TypedDict, total=False):
+class Sidecar(TypedDict, total=False):
     """The small file beside a checkpoint: what changed after it, with no step in between."""
 
     id: str
@@ -97,7 +102,7 @@ class OurEntry(TypedDict, total=False):
     shards: dict[str, int]  # the checksum of each file of a sharded checkpoint
     saved_inside: str  # the stage, if it is one in which the state is not whole
     left_out: LeftOut
-    notes: Notes  # added when the checkpoint is read
+    sidecar: Sidecar  # added when the checkpoint is read
 
 
 class Checkpoint(TypedDict, total=False):

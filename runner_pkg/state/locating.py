@@ -10,10 +10,10 @@ from runner_pkg.distributed import bulk, comm, launch
 from runner_pkg.errors import CheckpointError, ConfigError, suggest
 from runner_pkg.state import reading
 from runner_pkg.state.catalog import POINTER, Catalog, Found, follow
-from runner_pkg.state.layout import Notes
+from runner_pkg.state.layout import Sidecar
 from runner_pkg.state.remote import Remote, Unreachable
 from runner_pkg.state.sources import HUB_FILES
-from runner_pkg.state.store import Place, is_remote, notes_path
+from runner_pkg.state.store import Place, is_remote, sidecar_path
 
 
 def locate(
@@ -79,15 +79,15 @@ def _path_of(catalog: Catalog, name: str) -> Place:
 
 
 def _add_notes(found: Found, catalog: Catalog) -> None:
-    ours, path = found.content.get('runner_pkg'), notes_path(found.path)
+    ours, path = found.content.get('runner_pkg'), sidecar_path(found.path)
     if found.url and catalog.holds(found):
-        remote = notes_path(Remote(found.url, catalog.arguments_for(found.url)))
+        remote = sidecar_path(Remote(found.url, catalog.arguments_for(found.url)))
         path = (
             remote.fetch(catalog.downloads) if remote.client.is_ours and remote.exists() else path
         )
     try:
-        notes = reading.read_file(path)
+        sidecar = reading.read_file(path)
     except CheckpointError:  # without them, what they noted is simply done again
         return
-    if ours and isinstance(notes, dict) and notes.get('id') == ours['id']:
-        ours['notes'] = cast(Notes, notes)
+    if ours and isinstance(sidecar, dict) and sidecar.get('id') == ours['id']:
+        ours['sidecar'] = cast(Sidecar, sidecar)

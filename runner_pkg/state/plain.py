@@ -19,6 +19,7 @@ KIND = '__kind__'
 _ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.Size))
 _TORCH_ATOMS = (torch.dtype, torch.device)
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set, str)}
+_MOST_BITS = 2000  # of an int that torch.load opens
 _DROP = object()
 # The classes of extra state that were met, by name. A file can ask for no others, but dataclasses.
 _classes: dict[str, type] = {}
@@ -33,6 +34,8 @@ class Flattener:
 
     def __call__(self, value: Any, where: str = '') -> Any:
         kind = type(value)
+        if kind is int and value.bit_length() > _MOST_BITS:
+            return {KIND: 'int', 'digits': hex(value)}
         if kind in _ATOMS or isinstance(value, _TORCH_ATOMS):
             return value
         if isinstance(value, torch.Tensor):
@@ -73,7 +76,11 @@ class Flattener:
         return result
 
     def _collection(self, value: Any, where: str) -> Any:
-        if _ATOMS.issuperset(map(type, value)):
+        kinds = set(map(type, value))
+        is_huge = int in kinds and any(
+            type(x) is int and x.bit_length() > _MOST_BITS for x in value
+        )
+        if kinds <= _ATOMS and not is_huge:
             items = list(value)
         else:
             items = [self(item, f'{where}[{index}]') for index, item in enumerate(value)]
@@ -137,6 +144,8 @@ def revive(value: Any) -> Any:
         return defaultdict(_FACTORIES[value['factory']], revive(value['items']))
     if value.get(KIND) == 'object':
         return _object(value['class'], revive(value['fields']))
+    if value.get(KIND) == 'int':
+        return int(value['digits'], 16)
     if value.get(KIND) == 'deque':
         return deque(map(revive, value['items']), value['maxlen'])
     result = value.copy()

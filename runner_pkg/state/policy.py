@@ -1,6 +1,7 @@
 """What one checkpoint hook writes and keeps, in a form that the core can act on."""
 
 import os
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from mmengine.hooks import Hook
 from mmengine.logging import MessageHub
 
 from runner_pkg.compat.hooks import has_resolved_out_dir
+from runner_pkg.errors import ConfigError
 from runner_pkg.state.catalog import TEMPLATES, Catalog
 from runner_pkg.state.remote import Remote
 from runner_pkg.state.saving import SaveRequest
@@ -73,8 +75,15 @@ def checkpoint_folder(out_dir: str | Path | None, work_dir: str | Path) -> str:
     """As in mmengine, a run has a folder of its work_dir's name under `out_dir`."""
     if not out_dir or os.path.abspath(out_dir) == os.path.abspath(work_dir):
         return os.path.abspath(work_dir)
-    folder = os.path.join(out_dir, os.path.basename(work_dir))
-    return folder if is_remote(folder) else os.path.abspath(folder)
+    name = os.path.basename(work_dir)
+    if not is_remote(out_dir):
+        return os.path.abspath(os.path.join(out_dir, name))
+    if sign := re.search(r'[][?#*]|::', name):
+        raise ConfigError(
+            f"out_dir: the folder in it is named after work_dir, and '{sign[0]}' in '{name}' has "
+            'a meaning of its own in a URL. Rename work_dir.'
+        )
+    return os.path.join(out_dir, name)
 
 
 def writes_checkpoints(kind: object) -> bool:

@@ -93,6 +93,11 @@ def read_file(path: Path, *, trust: bool = False, peek: bool = False, mapped: bo
             content = torch.load(source(), 'cpu', weights_only=not trust, mmap=mapped)
     except pickle.UnpicklingError as error:
         needed = re.search(r'GLOBAL (\S+)', str(error))
+        if 'not in the zipfile format' in str(error):
+            raise CheckpointError(
+                f'{path} has the format of torch before 1.6, which this torch reads only by '
+                'running its code. If you trust the file, set trust_checkpoint=True.'
+            ) from None
         if not needed and magic != b'PK':  # with no checksums, damage shows only here
             raise CheckpointError(
                 f'{path} is damaged: it is not a file that torch.save wrote.'

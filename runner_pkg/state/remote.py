@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.error import HTTPError
 
+from runner_pkg import files
 from runner_pkg.errors import CheckpointError
-from runner_pkg.filesystem import files
 from runner_pkg.logs.redact import redact_text
 from runner_pkg.state.clients import Arguments, Client, client_for
 
@@ -43,6 +43,9 @@ def is_remote(path: object) -> bool:
 def _may_pass(error: Exception) -> bool:
     if isinstance(error, HTTPError):
         return error.code >= 500
+    # gcsfs has no class of its own for a 403 or a 401.
+    if str(error).startswith('Forbidden') or getattr(error, 'code', None) in (401, 403):
+        return False
     return not (isinstance(error, _LASTING) or type(error).__name__ in _LASTING_NAMES)
 
 

@@ -1,72 +1,71 @@
 """All the state of a run, as one list. A save and a resume both go through it."""
 
-import copy
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from mmengine.hooks import Hook
 
-from runner_pkg.data.stream import Stream
-from runner_pkg.devices import rng
-from runner_pkg.errors import RunError
+from runner_pkg.distributed.fsdp import is_sharded
+from runner_pkg.errors import ResumeWarning, RunError
 from runner_pkg.logs.message_hub import RunHub
 from runner_pkg.logs.run_folder import RunFolder
-from runner_pkg.models.learner import Learner
+from runner_pkg.loops.built import Loops
+from runner_pkg.loops.train_module import TrainModule
+from runner_pkg.snapshot.snapshot import Snapshot, StateOf
+from runner_pkg.snapshot.walk import Scope, Walker
 from runner_pkg.state.layout import Checkpoint, RankState, SharedState
+from runner_pkg.state.parts.attributes import Attributes
 from runner_pkg.state.parts.base import Part, Saved
 from runner_pkg.state.parts.buffers import RankBuffers
-from runner_pkg.state.parts.loose import LooseAttributes, Switches
+from runner_pkg.state.parts.flags import GradAndEvalFlags
 from runner_pkg.state.parts.objects import HookStates, Registered
 from runner_pkg.state.parts.optimizers import Optimizers
-from runner_pkg.state.parts.progress import Generators, Log, Machine, Streams
+from runner_pkg.state.parts.progress import Generators, Loaders, Log, Machine
 from runner_pkg.state.parts.schedule import Schedule
-from runner_pkg.state.parts.setbacks import Setbacks
+from runner_pkg.state.parts.skips import SkipState
 from runner_pkg.state.parts.tensors import Gradients, LossWeights, ModelWeights
-from runner_pkg.state.plain import Flattener, revive
+from runner_pkg.state.plain import Flattener
 from runner_pkg.state.saving import SaveRequest
-from runner_pkg.tracking.memo import Memo
 
 
 class RunState:
     def __init__(
         self,
-        learner: Learner,
+        train_module: TrainModule,
         hooks: list[Hook],
-        streams: Callable[[], dict[str, Stream]],
+        loops: Loops,
         hub: RunHub,
         folder: RunFolder,
         logger: logging.Logger,
     ) -> None:
-        self.learner, self.hooks = learner, hooks
-        self.schedule = Schedule(learner)
-        self.generators = Generators(learner.device)
+        self.train_module, self.hooks = train_module, hooks
+        self.schedule = Schedule(train_module, logger)
+        self.generators = Generators(train_module.device)
         self.registered = Registered()
         self._hooks = HookStates(hooks)
-        self.buffers = RankBuffers(learner)
-        self.model, self.optimizers = ModelWeights(learner), Optimizers(learner, logger)
-        self._streams, self._switches = streams, Switches(learner)
-        self._loose = LooseAttributes(learner, hooks, self.registered, streams)
-        self.setbacks = Setbacks(learner)
-        self._late_reasons: list[str] = []
+        self.buffers = RankBuffers(train_module)
+        self.model, self.optimizers = ModelWeights(train_module), Optimizers(train_module, logger)
+        loaders = self._loaders = loops.loaders
+        self.attributes = Attributes(train_module, hooks, loops, self.registered, self.optimizers)
         # In the order in which they are restored.
         self.parts: list[Part] = [
+            self.attributes,
             self.model,
             self.optimizers,
-            LossWeights(learner),
+            LossWeights(train_module),
             self.generators,
             self.schedule,
             Log(hub, folder),
-            Streams(streams),
+            Loaders(loaders),
             self._hooks,
             self.registered,
             self.buffers,
-            Gradients(learner),
-            self._switches,
-            self._loose,
-            self.setbacks,
-            Machine(learner.device),
+            Gradients(train_module),
+            GradAndEvalFlags(train_module),
+            SkipState(train_module, loaders),
+            Machine(train_module.device),
         ]
 
     def file_entries(self, request: SaveRequest) -> Checkpoint:
@@ -82,45 +81,100 @@ class RunState:
         return entries
 
     def rank_entries(self) -> RankState:
-        """Without the buffers, for which `buffers` has one method for files and one for notes."""
+        """Without the buffers, for which `buffers` has methods for files and for sidecars."""
         entries: RankState = {}
         for part in self.parts:
             entries.update(part.rank_entries())
         return entries
 
-    def restore(self, saved: Saved) -> list[str]:
+    def restore(self, saved: Saved) -> list[ResumeWarning]:
         """Returns the reasons, if any, why the run will differ from one that never stopped."""
-        return [reason for part in self.parts for reason in part.restore(saved)]
+        reasons = [reason for part in self.parts for reason in part.restore(saved)]
+        self.attributes.follow_rates(self.schedule.new_rates(saved))
+        self.attributes.is_built_alike = not (reasons or saved.changes)
+        return reasons
 
-    def reset(self, memo: Memo | None) -> None:
-        """Before a `restore` in the middle of a run. `memo` is of the moment to go back to."""
-        self._loose.going_back_to = memo
+    def reset(self) -> None:
+        """Before a `restore` in the middle of a run."""
         for part in self.parts:
             part.reset()
-
-    def memo(self) -> Memo:
-        return self._loose.memo()
 
     def note_as_built(self) -> None:
         """Before any step or restore."""
         self.schedule.note_as_built()
         _ = self.model.as_built, self.optimizers.as_built  # which caches them
 
-    def begin(self) -> list[str]:
+    def before_hooks(self) -> None:
+        """Just before `before_train`."""
+        self.attributes.note_before_hooks()
+        self.schedule.show_first_rates()
+
+    def begin(self) -> list[ResumeWarning]:
         """After `before_train`, whose hooks may draw and set anything. Returns more reasons."""
-        reasons = [reason for part in self.parts for reason in part.begin()]
+        own = {**self.attributes.roots(), **{f'hook {n}': h for n, h in enumerate(self.hooks)}}
+        for loader in self._loaders().values():
+            inside = set(map(id, loader.objects.roots().values()))
+            loader.elsewhere.update({k: v for k, v in own.items() if id(v) not in inside})
+        # Loaders come first, since what hooks have set up in them decides about the hooks' flags.
+        parts = sorted(self.parts, key=lambda part: not isinstance(part, Loaders))
+        parts.sort(key=lambda part: isinstance(part, LossWeights))
+        reasons = [reason for part in parts for reason in part.begin()]
+        self.model.fill_new_layers(self.attributes.lost_paths)
         self.generators.apply()
         return reasons
 
-    def catch_up(self, *, optimizers: bool = True) -> None:
+    def load_deferred(self, *, optimizers: bool = True) -> list[ResumeWarning]:
         """Restore what was waiting for a hook to change the model or the optimizers again."""
-        self._late_reasons += self.model.catch_up()
-        self._late_reasons += self.optimizers.catch_up() if optimizers else []
+        self.attributes.load_deferred()
+        return self.model.load_deferred() + (self.optimizers.load_deferred() if optimizers else [])
 
-    def late_reasons(self) -> list[str]:
-        """What `catch_up` has found since the last call."""
-        reasons, self._late_reasons = self._late_reasons, []
-        return reasons
+    @property
+    def can_regroup_now(self) -> bool:
+        """Whether groups that training added wait, though no hook will add them again."""
+        waits_for_hooks = self.attributes.to_set_up or self.attributes.lost_paths
+        return self.optimizers.waits_for_groups and not waits_for_hooks
+
+    def snapshot(self, *, with_parameters: bool, with_updates: bool = False) -> Snapshot:
+        """All that hooks can change. `with_updates` adds gradients and the optimizers' state."""
+        train_module, wrappers = self.train_module, self.train_module.wrappers
+
+        def set_optimizers(optimizers: list[object]) -> None:
+            for wrapper, optimizer in zip(wrappers, optimizers, strict=True):
+                wrapper.optimizer = optimizer
+
+        roots = {**self.attributes.roots(), **self._hooks.roots(), **self.registered.roots()}
+        if not self.optimizers.is_waiting:  # for a hook to build them again
+            roots['optimizers'] = StateOf(lambda: [w.optimizer for w in wrappers], set_optimizers)
+        roots['groups'] = [(w.optimizer.param_groups, w.param_groups) for w in wrappers]
+        roots['schedulers'] = [getattr(s, 'scheduler', s) for s in train_module.schedulers]
+        elsewhere = {
+            name: value
+            for name, value in self.attributes.elsewhere().items()
+            if 'group' not in name and not name.startswith('scheduler')
+        }
+        if with_updates and not (self.optimizers.is_waiting or is_sharded(train_module.model)):
+            tables = [wrapper.optimizer.state for wrapper in wrappers]
+            gradients = [weight.grad for weight in train_module.parameters()]
+            roots['updates'] = [tables, gradients]
+            roots['their places'] = _places_of(train_module, tables, gradients)
+            elsewhere = {k: v for k, v in elsewhere.items() if not any(v is t for t in tables)}
+        weights = [] if with_parameters else train_module.parameters()
+        walker = Walker(
+            Scope(roots.copy, elsewhere.copy, weights.copy), self.attributes.tracker.walker.tables
+        )
+        return Snapshot(walker, device=train_module.device)
+
+    def snapshot_of_hooks(self, hooks: list[Hook]) -> Snapshot:
+        roots = {f'hook {number}': hook for number, hook in enumerate(hooks)}
+        others = {**self.attributes.roots(), **self.attributes.elsewhere()}
+        elsewhere = {k: v for k, v in others.items() if not any(v is hook for hook in hooks)}
+        return Snapshot(Walker(Scope(roots.copy, elsewhere.copy, self.train_module.parameters)))
+
+    def snapshot_for_going_back(self, *, with_arrays: bool) -> Snapshot:
+        """What no file holds: functions, forward hooks, and what hooks put into a dataset."""
+        indexed = [loader for loader in self._loaders().values() if loader.is_indexed]
+        walkers = [loader.objects.content.walker for loader in indexed]
+        return Snapshot(self.attributes.tracker.walker, *walkers, with_arrays=with_arrays)
 
     def _of_objects(self) -> RankState:
         return {**self._hooks.rank_entries(), **self.registered.rank_entries()}
@@ -128,47 +182,49 @@ class RunState:
     def refuse_what_cannot_be_saved(self) -> None:
         flatten, states = Flattener(), self._of_objects()
         flatten({**states['hooks'], **states['registered']})
-        for module in self.learner.modules:
+        for module in self.train_module.modules:
             flatten(
                 {k: v for k, v in module.state_dict().items() if not isinstance(v, torch.Tensor)}
             )
-        for name, stream in self._streams().items():
-            for objects in (stream.objects.order, stream.objects.content):
+        for name, loader in self._loaders().items():
+            for objects in (loader.objects.order, loader.objects.content):
                 flatten(objects.changes()['states'], f'{name}_dataloader')
         if flatten.dropped:
             raise RunError(
                 f'state_dict() must give tensors and plain values, not {flatten.dropped[0]}.'
             )
 
-    def bookmark(self, *, whole: bool) -> Callable[[], None]:
-        """A function that puts back the generators, the rates, attributes, and the state of hooks
-        and of registered objects, as they are now. Unless `whole`, new changes stay."""
-        generators = rng.capture(self.learner.device)
-        # The copy is on the host, where it takes none of the device's memory.
-        plain = Flattener()(self._of_objects())
-        groups = copy.deepcopy(self.schedule.group_settings())
-        tracked = [self._loose.attributes, *(s.objects.content for s in self._streams().values())]
-        changes = [each.changes() for each in tracked]
-        orders = [(s.objects.order, s.objects.order.changes()) for s in self._streams().values()]
-        switches = self._switches.rank_entries()
+    def keeping_data(self) -> Callable[[], None]:
+        """A function that puts back the state of the datasets and samplers, as it is now."""
+        kept = [
+            (
+                loader,
+                loader.seed_drawn,
+                loader.objects.order.changes(),
+                loader.objects.content.changes(),
+            )
+            for loader in self._loaders().values()
+        ]
 
-        def go_back() -> None:
-            for attributes, then in zip(tracked, changes, strict=True):
-                attributes.restore(then, undo_others=whole)
-            for attributes, then in orders if whole else ():
-                attributes.restore(then)
-            self._switches.load(switches)
-            states = revive(plain)
-            rng.restore(generators, self.learner.device)
-            self._hooks.load(states['hooks'])
-            self.registered.load(states['registered'])
-            self.schedule.set_group_settings(groups)
+        def put_back() -> None:
+            for loader, seed_drawn, order, content in kept:
+                loader.seed_drawn = seed_drawn
+                loader.objects.restore(order, content)
 
-        return go_back
+        return put_back
 
-    @contextmanager
-    def replaying(self) -> Iterator[None]:
-        """Around a stage that ran before the checkpoint, and runs again for what it sets up."""
-        go_back = self.bookmark(whole=False)
-        yield
-        go_back()
+
+def _places_of(train_module: TrainModule, tables: list[Any], gradients: list[Any]) -> StateOf:
+    """Puts these very objects back as the optimizers' state and the gradients."""
+    optimizers, weights = [w.optimizer for w in train_module.wrappers], train_module.parameters()
+
+    def put_back(_: object) -> None:
+        for optimizer, table in zip(optimizers, tables, strict=True):
+            if optimizer.state is not table:
+                optimizer.state = table
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.grad = gradient
+
+    return StateOf(
+        lambda: [id(o.state) for o in optimizers] + [id(w.grad) for w in weights], put_back
+    )

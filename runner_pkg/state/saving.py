@@ -9,22 +9,24 @@ from typing import Any
 
 import torch
 
-from runner_pkg.devices.transfer import Download
 from runner_pkg.distributed import comm
+from runner_pkg.distributed.transfer import Download
 from runner_pkg.errors import CheckpointError, NonFiniteError
 from runner_pkg.state import catalog, store
-from runner_pkg.state.finite import WeightGuard
-from runner_pkg.state.layout import Checkpoint, Notes
+from runner_pkg.state.layout import Checkpoint, Sidecar
 from runner_pkg.state.plain import Flattener
 from runner_pkg.state.remote import Remote
 from runner_pkg.state.uploads import Upload, Uploads, new_place
 from runner_pkg.state.writer import Buffers, Writer, write_checkpoint
-from runner_pkg.timeline.recorder import Timeline
+from runner_pkg.timer import Timeline
 
 
 @dataclass(frozen=True)
 class SaveRequest:
-    """`remove` is deleted once the new file is safe. `last_checkpoint` points to a `latest` one."""
+    """`remove` is deleted once the new file is safe. `last_checkpoint` points to a `latest` one.
+
+    With `keep_removed_in`, files on this disk go to a folder of that name beside them instead.
+    """
 
     path: str
     latest: bool = True
@@ -34,17 +36,26 @@ class SaveRequest:
     remove: Sequence[str] = ()
     meta: dict[str, Any] = field(default_factory=dict)
     backend_args: dict[str, Any] | None = None
+    keep_removed_in: str = ''
+    leaves_out_frozen: bool = True  # with `save_frozen=False`
 
 
 class Saver:
-    """With a `guard`, weights that are not finite are refused."""
+    """A file is refused if one of `checks` names something in it that is not finite. `on_refusal`
+    then hears its step and a message, in the writer's thread."""
 
-    def __init__(self, work_dir: Path, timeline: Timeline, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        work_dir: Path,
+        timeline: Timeline,
+        warn: Callable[[str], None],
+        on_refusal: Callable[[int, str], None],
+    ) -> None:
         self.writer = Writer(timeline)
-        self.guard: WeightGuard | None = None
-        # If set, it hears of a refusal in the writer's thread, in place of an error on one rank.
-        self.on_refusal: Callable[[int, str], None] | None = None
+        self.finished = 0  # checkpoints that are safe
+        self.checks: list[Callable[[Checkpoint], list[str]]] = []
         self._work_dir, self._timeline, self._warn = work_dir, timeline, warn
+        self._on_refusal = on_refusal
         self._buffers, self._uploads = Buffers(), Uploads()
 
     def wait(self) -> None:
@@ -63,8 +74,12 @@ class Saver:
         return Remote(path, backend_args, self._warn) if store.is_remote(path) else Path(path)
 
     def reserve(self, tensors: list[torch.Tensor]) -> None:
-        """Get the memory for a copy of these ready, in the background."""
-        self.writer.submit(partial(self._buffers.reserve, tensors))
+        """Get the memory for a copy of these ready, in the background if they are on the host.
+        To pin memory in another thread would break a graph that this one may be capturing."""
+        if all(tensor.is_cpu for tensor in tensors):
+            self.writer.submit(partial(self._buffers.reserve, tensors))
+        elif self.writer.is_idle:
+            self._buffers.reserve(tensors)
 
     def save(self, request: SaveRequest, content: Checkpoint) -> None:
         """Copy `content` now, and write the copy in the background. The writer must be idle."""
@@ -95,15 +110,15 @@ class Saver:
 
         self.writer.submit(write)
 
-    def save_notes(
-        self, checkpoint: str, notes: Notes, backend_args: dict[str, Any] | None
+    def save_sidecar(
+        self, checkpoint: str, sidecar: Sidecar, backend_args: dict[str, Any] | None
     ) -> None:
         place = self._place(checkpoint, backend_args)
         if isinstance(place, Path):
-            self.writer.submit(partial(write_checkpoint, notes, store.notes_path(place)))
+            self.writer.submit(partial(write_checkpoint, sidecar, store.sidecar_path(place)))
         elif place.client.is_ours:
             self.writer.submit(
-                lambda: self._uploads.add(self._staged(notes, store.notes_path(place)))
+                lambda: self._uploads.add(self._staged(sidecar, store.sidecar_path(place)))
             )
 
     def _staged(self, content: object, target: Remote) -> Upload:
@@ -129,19 +144,11 @@ class Saver:
         return plain
 
     def _bad_weights(self, content: Checkpoint) -> list[str]:
-        if self.guard is None:
-            return []
-        bad = self.guard.bad_keys(content.get('state_dict', {}), content.get('loss_state_dict', {}))
-        ranks = content.get('runner_pkg', {}).get('ranks', [])
-        pending = (each for rank in ranks for each in rank.get('gradients', {}).values())
-        return bad or (['A gradient'] if self.guard.are_bad(pending) else [])
+        return [name for check in self.checks for name in check(content)]
 
     def _write(self, request: SaveRequest, content: Checkpoint) -> None:
         if bad := self._bad_weights(content):
-            step, message = content['meta']['iter'], _refusal(bad, request, content)
-            if self.on_refusal is None:
-                raise NonFiniteError(message, step)
-            self.on_refusal(step, message)
+            self._on_refusal(content['meta']['iter'], _refusal(bad, request, content))
             return
         place = self._place(request.path, request.backend_args)
         if isinstance(place, Path):
@@ -156,6 +163,7 @@ class Saver:
     def _tidy(self, request: SaveRequest) -> None:
         try:
             point_and_prune(request, self._work_dir)
+            self.finished += 1
         except OSError as error:
             raise CheckpointError(f'After writing {request.path}: {error}') from error
 
@@ -165,8 +173,13 @@ def point_and_prune(request: SaveRequest, work_dir: Path) -> None:
     if request.latest:
         catalog.point_to(work_dir, request.path)
     for path in request.remove:
-        if path != request.path:
-            store.remove(store.place_of(path, request.backend_args))
+        if path == request.path:
+            continue
+        place = store.place_of(path, request.backend_args)
+        if request.keep_removed_in and isinstance(place, Path) and place.exists():
+            store.move(place, request.keep_removed_in)
+        else:
+            store.remove(place)
 
 
 def _refusal(bad: list[str], request: SaveRequest, content: Checkpoint) -> str:

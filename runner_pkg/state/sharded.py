@@ -18,9 +18,9 @@ from torch import nn
 from torch.distributed import tensor as dtensor
 from torch.distributed.checkpoint.api import CheckpointException
 
+from runner_pkg import files
 from runner_pkg.distributed import comm, fsdp
 from runner_pkg.errors import CheckpointError
-from runner_pkg.filesystem import files
 from runner_pkg.state.plain import KIND
 from runner_pkg.state.reading import OURS, SHARDED_INDEX, UnsafeCheckpoint, checksum
 from runner_pkg.state.remote import Remote

@@ -5,6 +5,7 @@ import hashlib
 import json
 import shutil
 from pathlib import Path
+from urllib.error import HTTPError
 from urllib.parse import urlsplit
 from urllib.request import Request, url2pathname, urlopen
 
@@ -12,8 +13,8 @@ import torch
 from mmengine.logging import MMLogger
 from mmengine.runner import get_torchvision_models
 
+from runner_pkg import files
 from runner_pkg.errors import InputError, suggest
-from runner_pkg.filesystem import files
 from runner_pkg.logs.redact import redact_text
 from runner_pkg.state import catalog
 from runner_pkg.state.clients import Arguments
@@ -27,6 +28,7 @@ HUB_FILES = (
     *ADAPTER_FILES,
 )
 _PATIENCE_S = 60
+_WITHDRAWN = (401, 403, 404, 410)  # a server that works says that the file is not to be had
 
 
 def fetch(source: str, backend_args: Arguments = None) -> Path:
@@ -45,9 +47,17 @@ def fetch(source: str, backend_args: Arguments = None) -> Path:
 def _local(path: Path) -> Path:
     if path.name == catalog.POINTER:
         return catalog.follow(path)
-    # A run that starts from a checkpoint in its own work_dir sets that file aside.
-    aside = [] if path.exists() else path.parent.glob(f'before_*/{glob.escape(path.name)}')
-    return max(aside, default=path)
+    if (aside := set_aside(str(path))) != str(path):
+        raise InputError(f'{path} does not exist. An earlier run had one, which is now {aside}.')
+    return path
+
+
+def set_aside(source: str) -> str:
+    """Where it is now. A run that starts from a checkpoint in its own work_dir moves that file."""
+    path = Path(source).expanduser()
+    if '://' in source or path.exists():
+        return source
+    return str(max(path.parent.glob(f'before_*/{glob.escape(path.name)}'), default=source))
 
 
 def _torchvision_url(name: str) -> str:
@@ -58,14 +68,18 @@ def _torchvision_url(name: str) -> str:
 
 
 def _download(url: str) -> Path:
-    """Into torch's cache. The copy there serves if the file cannot be reached."""
+    """Into torch's cache. The copy there serves if the server fails or cannot be reached.
+
+    The caches of torch.hub and fsspec take a URL's file to be the same for ever.
+    """
     name = f'{hashlib.sha256(url.encode()).hexdigest()[:12]}-{Path(urlsplit(url).path).name}'
     path = Path(torch.hub.get_dir(), 'checkpoints', name)
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         _refresh(url, path)
     except OSError as error:
-        if not path.exists():
+        is_withdrawn = isinstance(error, HTTPError) and error.code in _WITHDRAWN
+        if is_withdrawn or not path.exists():
             raise
         MMLogger.get_current_instance().warning(
             redact_text(f'load_from: {url} gave "{error}", so an earlier download of it is used.')

@@ -6,13 +6,23 @@ import tempfile
 from pathlib import Path
 from typing import TypeVar
 
+from runner_pkg import files
 from runner_pkg.distributed import comm
 from runner_pkg.errors import InputError
-from runner_pkg.filesystem import files
 from runner_pkg.state.clients import Arguments
 from runner_pkg.state.remote import Remote, Unreachable, is_remote
 
-__all__ = ['Place', 'check_folder', 'is_remote', 'move', 'notes_path', 'place_of', 'put', 'remove']
+__all__ = [
+    'Place',
+    'check_folder',
+    'copy',
+    'is_remote',
+    'move',
+    'sidecar_path',
+    'place_of',
+    'put',
+    'remove',
+]
 
 Place = Path | Remote
 P = TypeVar('P', Path, Remote)
@@ -50,36 +60,51 @@ def put(data: bytes | memoryview, path: str, backend_args: Arguments) -> None:
             file.write(data)
 
 
-def notes_path(checkpoint: P) -> P:
+def sidecar_path(checkpoint: P) -> P:
     """Where it is noted that validation, or the run, was completed after this checkpoint."""
     return checkpoint.parent / files.PRIVATE_DIR / f'{checkpoint.name}.notes'
 
 
 def remove(place: Place) -> None:
-    """With its notes. One that does not exist is no error."""
+    """With its sidecar. One that does not exist is no error."""
     if isinstance(place, Remote):
         place.remove()
         if place.client.is_ours:
-            notes_path(place).remove()
+            sidecar_path(place).remove()
         return
     if place.is_dir():
         # Renamed first, so that a kill cannot leave half a checkpoint under a whole one's name.
         shutil.rmtree(place.rename(files.temp_name(place)))
     else:
         place.unlink(missing_ok=True)
-    notes_path(place).unlink(missing_ok=True)
+    sidecar_path(place).unlink(missing_ok=True)
+
+
+def copy(source: Place, target: Place, cache: Path) -> None:
+    """It takes the name only once it is whole."""
+    path = source.fetch(cache) if isinstance(source, Remote) else source
+    if isinstance(target, Path):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        aside = files.temp_name(target)
+        (shutil.copytree if path.is_dir() else shutil.copyfile)(path, aside)
+        aside.replace(target)
+    elif path.is_dir():  # a sharded checkpoint, whose index says that it is whole
+        for part in sorted(path.iterdir(), key=lambda part: part.suffix == '.pth'):
+            (target / part.name).upload(part)
+    else:
+        target.upload(path)
 
 
 def move(place: Place, folder: str) -> Place:
-    """With its notes, into a folder of this name beside it."""
+    """With its sidecar, into a folder of this name beside it."""
     if isinstance(place, Remote):
         moved = place.parent / folder / place.name
-        if place.client.is_ours and notes_path(place).exists():
-            notes_path(place).move(notes_path(moved))
+        if place.client.is_ours and sidecar_path(place).exists():
+            sidecar_path(place).move(sidecar_path(moved))
         place.move(moved)
         return moved
     target = place.parent / folder / place.name
-    notes_path(target).parent.mkdir(parents=True, exist_ok=True)
-    if notes_path(place).exists():
-        os.replace(notes_path(place), notes_path(target))
+    sidecar_path(target).parent.mkdir(parents=True, exist_ok=True)
+    if sidecar_path(place).exists():
+        os.replace(sidecar_path(place), sidecar_path(target))
     return place.replace(target)

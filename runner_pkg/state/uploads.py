@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from runner_pkg import files
 from runner_pkg.errors import CheckpointError
-from runner_pkg.filesystem import files
 from runner_pkg.state import store
 from runner_pkg.state.remote import Remote
 
@@ -49,6 +49,9 @@ class Upload:
 
 
 class Uploads:
+    """A queue of uploads. Its thread is a daemon, so that Ctrl-C ends a process whose bucket
+    hangs: Python would wait at exit for the thread of a `ThreadPoolExecutor`."""
+
     def __init__(self) -> None:
         self._waiting: deque[Upload] = deque()
         self._lock = threading.Lock()
@@ -59,7 +62,7 @@ class Uploads:
         """A waiting file that this one would prune is never sent, so an outage fills no disk."""
         with self._lock:
             pruned = [each for each in upload.remove if isinstance(each, Remote)]
-            needless = [*pruned, *map(store.notes_path, pruned)]
+            needless = [*pruned, *map(store.sidecar_path, pruned)]
             for each in [each for each in self._waiting if each.target in needless]:
                 self._waiting.remove(each)
                 upload.remove += [old for old in each.remove if old not in upload.remove]

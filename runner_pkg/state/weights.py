@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,20 @@ from torch import nn
 
 from runner_pkg.compat.modules import state_with_variables, with_layer_versions
 from runner_pkg.compat.pretrained import as_the_model_holds_them
+from runner_pkg.config.sections import LoadKeys
 from runner_pkg.data.batches import digest_of
 from runner_pkg.distributed import bulk, comm, fsdp
-from runner_pkg.errors import CheckpointError, InputError, a_few
+from runner_pkg.errors import CheckpointError, InputError, a_few, suggest
 from runner_pkg.logs.redact import redact_text
 from runner_pkg.state import key_names, reading
 from runner_pkg.state.clients import Arguments
+from runner_pkg.state.fitting import (
+    Fit,
+    refuse_random_weights,
+    refuse_untied,
+    renaming_advice,
+    skipping_advice,
+)
 from runner_pkg.state.plain import revive
 from runner_pkg.state.sources import ADAPTER_CONFIG, ADAPTER_FILES, HUB_FILES, fetch
 
@@ -165,39 +174,95 @@ def load_matching(
     strict: bool = False,
     whole: bool = False,
     adapter: Mapping[str, Any] | None = None,
+    keys: LoadKeys = LoadKeys(),  # noqa: B008
+    frozen: Collection[str] = (),
 ) -> None:
     """Load what fits. A layer of another shape, such as a new head, keeps its fresh weights.
 
     `whole` refuses to leave any parameter fresh, and `strict` refuses any difference. `adapter`
-    is the config of a file that has only an adapter, and so lacks none of the frozen base.
+    is the config of a file that has only an adapter, and so lacks none of the frozen base. `frozen`
+    names the parameters that will not train.
     """
     source = redact_text(source)
     if adapter is not None:
         _check_adapter(model, adapter, source)
-    renamed = _in_the_models_terms(weights, model, log)
+    renamed = _in_the_models_terms(_renamed_as_asked(weights, keys, whole=whole), model, log)
+    renamed = _less_skipped(renamed, keys, model, whole=whole)
     mismatched = _misfits(model, renamed)
     fitting = {key: value for key, value in renamed.items() if key not in mismatched}
+    refuse_untied(model, fitting, source)
     missing, unexpected = _load(model, fitting, weights)
-    missing = [key for key in missing if key not in mismatched]
+    missing = [key for key in missing if key not in mismatched and not keys.skips(key)]
+    mismatched = [key for key in mismatched if not keys.skips(key)]
     if adapter is not None:
         missing = [key for key in missing if getattr(model, 'active_adapter', '') in key.split('.')]
-    count = len(fitting) - len(unexpected)
-    if count <= 0:
+    fit = Fit([key for key in fitting if key not in unexpected], missing, unexpected, mismatched)
+    if len(fitting) <= len(unexpected):
+        if parts := [name for name, part in weights.items() if isinstance(part, Mapping)]:
+            raise InputError(
+                f'load_from: {source} holds several things: {a_few(parts)}. Choose one with '
+                f"load_keys=dict(rename={{'{parts[0]}.': ''}})."
+            )
         raise InputError(
             f'load_from: no weight in {source} fits the model. The file has '
             f'{a_few(list(map(str, weights)))}; the model has {a_few(list(model.state_dict()))}.'
+            f'{renaming_advice(fit, model, renamed)}'
         )
-    groups = {
-        'missing from the file': missing,
-        'unexpected in the file': unexpected,
-        'mismatched in shape, and left fresh': mismatched,
-    }
-    notes = [f'{len(keys)} {what}: {a_few(keys)}' for what, keys in groups.items() if keys]
-    fresh = {*missing, *mismatched} & dict(model.named_parameters()).keys()
-    if (strict and notes) or (whole and (fresh or (adapter is not None and unexpected))):
-        raise InputError(f'{source} does not fit the model: {"; ".join(notes)}.')
-    say: Callable[[str], None] = log.warning if notes else log.info
-    say('\n  '.join([f'Loaded {count} tensors from {source}.', *notes]))
+    learned = {*dict(model.named_parameters()), *(k for k in missing if '.running_' in f'.{k}')}
+    fresh, differences = learned & {*missing, *mismatched}, fit.differences()
+    if (strict and differences) or (whole and (fresh or (adapter is not None and unexpected))):
+        advice = renaming_advice(fit, model, renamed)
+        if fresh and not (strict or advice):
+            advice = f' {skipping_advice(sorted(fresh))}'
+        raise InputError(f'{source} does not fit the model: {"; ".join(differences)}.{advice}')
+    if fresh:
+        refuse_random_weights(fit, model, renamed, source, frozen)
+    say: Callable[[str], None] = log.warning if differences else log.info
+    say('\n  '.join([f'Loaded {len(fit.loaded)} tensors from {source}.', *differences]))
+
+
+def part_named_by(keys: LoadKeys, content: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The weights of a file. It may hold several models, and `rename` may begin with one's name."""
+    weights: Mapping[str, Any] = content['state_dict']
+    for name in (old.partition('.')[0] for old in keys.rename):
+        if isinstance(part := weights.get(name, content.get(name)), Mapping):
+            return {f'{name}.{key}': value for key, value in part.items()}
+    return weights
+
+
+def _renamed_as_asked(
+    weights: Mapping[str, Any], keys: LoadKeys, *, whole: bool
+) -> Mapping[str, Any]:
+    """A key that is renamed takes the place of one that had that name."""
+    for old in () if whole else keys.rename:
+        if not any(key.startswith(old) for key in weights):
+            raise InputError(
+                f"load_keys.rename: no key of the file begins with '{old}'. "
+                f'It has {a_few(list(weights))}.'
+            )
+    kept, moved = {}, {}
+    for key, value in weights.items():
+        if keys.rename and (new := keys.renamed(key)) != key:
+            moved[new] = value
+        else:
+            kept[key] = value
+    return with_layer_versions({**kept, **moved}, weights)
+
+
+def _less_skipped(
+    weights: dict[str, Any], keys: LoadKeys, model: nn.Module, *, whole: bool
+) -> dict[str, Any]:
+    """What is scored takes every weight that the file has, apart from the second of a tied pair."""
+    own = list(model.state_dict())
+    for pattern in [keys.skip] if isinstance(keys.skip, str) else keys.skip:
+        if not any(map(LoadKeys(skip=pattern).skips, own)):
+            raise InputError(
+                f"load_keys.skip: the model has no '{pattern}'.{suggest(pattern, own)}"
+            )
+    names = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    tied = {key for key, w in model.named_parameters(remove_duplicate=False) if names[id(w)] > 1}
+    skipped = {key for key in weights if keys.skips(str(key)) and (key in tied or not whole)}
+    return {key: value for key, value in weights.items() if key not in skipped}
 
 
 def _in_the_models_terms(

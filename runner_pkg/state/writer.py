@@ -1,19 +1,20 @@
 """Writing checkpoints in the background, from a true copy of the state."""
 
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from time import thread_time
 from typing import Any
 
 import torch
 
-from runner_pkg.devices.transfer import Download, host_buffer, is_dense
+from runner_pkg import files
+from runner_pkg.distributed.transfer import Download, host_buffer, is_dense
 from runner_pkg.errors import CheckpointError
-from runner_pkg.filesystem import files
-from runner_pkg.timeline.recorder import Timeline
+from runner_pkg.timer import Timeline
 
+THREAD_NAME = 'checkpoint writer'
 _POOLED_BYTES = 1 << 16
 
 
@@ -89,35 +90,35 @@ class Writer:
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
-        self._thread: threading.Thread | None = None
-        self._error: BaseException | None = None
+        self._pool = ThreadPoolExecutor(1, THREAD_NAME)
+        self._last: Future[None] | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return self._last is None or self._last.done()
 
     def submit(self, job: Callable[[], None]) -> None:
-        earlier = self._thread
+        self._last = self._pool.submit(self._run, job, self._last)
 
-        def run() -> None:
-            if earlier:
-                earlier.join()
-            try:
-                if self._error is None:
-                    job()
-            except BaseException as error:
-                self._error = error
-            self._timeline.writer_cpu_s += thread_time()
-
-        # Not a daemon, so that the interpreter waits for it.
-        self._thread = threading.Thread(target=run, name='checkpoint writer')
-        self._thread.start()
+    def _run(self, job: Callable[[], None], earlier: Future[None] | None) -> None:
+        if earlier:
+            earlier.result()  # so that a failure is passed on to the last job
+        began_s = thread_time()
+        job()
+        self._timeline.writer_cpu_s += thread_time() - began_s
 
     def wait(self) -> None:
-        if self._thread:
-            self._thread.join()
-            self._thread = None
-        error, self._error = self._error, None
-        if error:
-            raise error
+        """Wait for every job, and raise the error of one that failed."""
+        if self._last is None:
+            return
+        self._last.exception()  # Ctrl-C may end this wait, and must leave the writer usable
+        # An idle thread would hold up the watchdog, which joins it, and be dead in a fork.
+        self._pool.shutdown()
+        self._pool = ThreadPoolExecutor(1, THREAD_NAME)
+        last, self._last = self._last, None
+        last.result()
 
     def check(self) -> None:
         """Raise the error of a job that has failed, without waiting for one that runs."""
-        if self._error:
+        if self._last and self._last.done():
             self.wait()

@@ -1,8 +1,9 @@
-"""Real runs with one cause each, and their mended twins."""
+"""Real runs with one cause each, and their mended twins, on the fake clock."""
 
+import gc
 import json
 import signal
-import time
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -10,10 +11,14 @@ import torch
 from torch import nn
 
 from runner_pkg.cli import main
-from tests import kit
+from runner_pkg.compat import heap
+from runner_pkg.profiling import monitor
+from tests import clock, kit
+
+pytestmark = pytest.mark.usefixtures('fake_clock')
 
 
-def diagnosed(folder, model, *hooks, data=None, steps=30, batch_size=32, **keys):
+def diagnosed(folder, model, *hooks, data=None, steps=30, batch_size=32, costed=True, **keys):
     data = data or [(torch.ones(4), 0)] * 256
     cfg = dict(
         work_dir=str(folder),
@@ -24,15 +29,10 @@ def diagnosed(folder, model, *hooks, data=None, steps=30, batch_size=32, **keys)
         train_cfg=dict(max_iters=steps),
         default_hooks=dict(checkpoint=None),
     )
-    if not hooks:  # one collection of all that earlier tests left would outlast the run
-        cfg['env_cfg'] = dict(gc_freeze=True)
-    kit.train({**cfg, **keys}, *hooks)
+    with clock.costed_operators() if costed else nullcontext():
+        kit.train({**cfg, **keys}, *hooks)
     found = json.loads((folder / 'diagnosis.json').read_text())
     assert not found['failed_rules']
-    # In runs this short, a busy machine can make these of the plain data and hooks.
-    incidental = {'garbage_collection'} if hooks else {'garbage_collection', 'hook'}
-    incidental |= set() if isinstance(data, kit.Points) else {'data_loading'}
-    found['findings'] = [each for each in found['findings'] if each['cause'] not in incidental]
     return found
 
 
@@ -57,7 +57,7 @@ class RowByRow(nn.Linear):
 
 
 def test_a_loop_over_samples_is_named_with_its_line(tmp_path):
-    finding = diagnosed(tmp_path, RowByRow, batch_size=128)['findings'][0]
+    (finding,) = diagnosed(tmp_path, RowByRow, batch_size=128, steps=15)['findings']
     assert (finding['cause'], finding['file']) == ('python_loop', __file__)
     assert 'over the samples' in finding['summary'] and 'point.sin()' in finding['code']
 
@@ -74,7 +74,7 @@ def test_a_healthy_run_says_what_was_examined_and_names_layers_by_class(tmp_path
 
 def test_anomaly_detection_is_named_with_the_line_that_turns_it_on(tmp_path):
     with torch.autograd.set_detect_anomaly(True):
-        finding = diagnosed(tmp_path, partial(mlp, 8), steps=90)['findings'][0]
+        (finding,) = diagnosed(tmp_path, partial(mlp, 8), steps=200)['findings']
     assert finding['cause'] == 'anomaly_detection' and 'detect_anomaly(True)' in finding['code']
 
 
@@ -108,17 +108,15 @@ def sentences(length, width):
 
 @pytest.mark.parametrize('sparse', [False, True])
 def test_a_large_dense_embedding(tmp_path, sparse):
-    found = diagnosed(tmp_path, partial(Tokens, 100_000, sparse), data=sentences(8, 8), steps=60)
-    assert ('dense_embedding' in causes(found)[:1]) != sparse
+    found = diagnosed(tmp_path, partial(Tokens, 100_000, sparse), data=sentences(8, 8), steps=90)
+    assert causes(found) == ([] if sparse else ['dense_embedding', 'unfused_optimizer'])
 
 
 @pytest.mark.parametrize('length', [9, 96])
 def test_padding(tmp_path, length):
-    found = diagnosed(tmp_path, Tokens, data=sentences(length, 96))
-    said = [each['summary'] for each in found['findings'] if each['cause'] == 'padding']
-    assert ['96 tokens wide, their longest sequence has 9,' in s for s in said] == [True][
-        : length == 9
-    ]
+    found = diagnosed(tmp_path, Tokens, data=sentences(length, 96))['findings']
+    said = ['96 tokens wide, their longest sequence has 9,' in f['summary'] for f in found]
+    assert said == ([True] if length == 9 else [])
 
 
 class Fills(nn.Module):
@@ -135,7 +133,7 @@ def test_logits_for_labels_that_the_loss_ignores(tmp_path, labelled):
     ids = torch.arange(1, 17)
     data = [(ids, ids.masked_fill(ids > labelled, -100))] * 256
     found = diagnosed(tmp_path, Fills, data=data, steps=12)['findings']
-    said = ['88% of its labels' in f['summary'] for f in found if f['cause'] == 'ignored_labels']
+    said = ['88% of its labels' in f['summary'] for f in found]
     assert said == ([True] if labelled == 2 else [])
 
 
@@ -143,17 +141,16 @@ def test_recomputation_goes_with_the_suggested_key(tmp_path):
     def model():
         return nn.Sequential(nn.Sequential(Pauses(4, 4), nn.Linear(4, 2)))
 
-    (finding,) = [
-        each
-        for each in diagnosed(tmp_path, model, activation_checkpointing=['0'])['findings']
-        if each['cause'] == 'recomputation'
-    ]
-    assert 'recomputation' not in causes(diagnosed(tmp_path / 'b', model, **finding['cfg_options']))
+    found = diagnosed(tmp_path, model, activation_checkpointing=['0'])
+    assert sorted(causes(found)) == ['recomputation', 'slow_line']  # each takes half of the time
+    options = found['findings'][causes(found).index('recomputation')]['cfg_options']
+    mended = diagnosed(tmp_path / 'b', model, **options)
+    assert causes(mended) == ['slow_line']
 
 
 class Pauses(nn.Linear):
     def forward(self, points):
-        time.sleep(0.01)
+        clock.sleep(0.01)
         return super().forward(points)
 
 
@@ -161,13 +158,13 @@ class Pauses(nn.Linear):
 def test_an_optimizer_that_could_be_fused(tmp_path, fused):
     wrapper = dict(optimizer=dict(type='AdamW', fused=fused))
     found = diagnosed(tmp_path, partial(mlp, 768), batch_size=4, optim_wrapper=wrapper)
-    options = [each['cfg_options'] for each in found['findings'] if 'fused' in each['cause']]
+    options = [each['cfg_options'] for each in found['findings']]
     assert options == ([] if fused else [{'optim_wrapper.optimizer.fused': True}])
 
 
 def test_a_batch_of_one(tmp_path):
     found = diagnosed(tmp_path, partial(mlp, 256), batch_size=1, steps=400)['findings']
-    assert {'train_dataloader.batch_size': 32} in [each['cfg_options'] for each in found]
+    assert [each['cfg_options'] for each in found] == [{'train_dataloader.batch_size': 32}]
 
 
 class Named(nn.Linear):
@@ -182,18 +179,15 @@ class Named(nn.Linear):
 @pytest.mark.slow
 def test_repeated_compilation_is_named_with_its_reason(tmp_path):
     rename = kit.At('after_train_iter', None, lambda r: setattr(r.model, 'tag', 'x' * r.iter))
-    found = diagnosed(
-        tmp_path, Named, rename, steps=8, compile=dict(backend='aot_eager', fullgraph=True)
-    )
+    compiling = dict(backend=clock.slow_compiler, fullgraph=True)
+    found = diagnosed(tmp_path, Named, rename, steps=8, costed=False, compile=compiling)
     assert causes(found)[0] == 'recompilation' and 'tag' in found['findings'][0]['summary']
     assert 'which are compiled' in found['not_measured'][0]
 
 
 def shake(point):
-    began = time.thread_time()
-    while time.thread_time() - began < 0.001:
-        point = point + torch.randn(4)
-    return point
+    clock.compute(0.001)
+    return point + torch.randn(4)
 
 
 def test_a_random_transform_is_never_said_to_be_cached_and_the_larger_gain_is_first(tmp_path):
@@ -207,13 +201,12 @@ def test_a_random_transform_is_never_said_to_be_cached_and_the_larger_gain_is_fi
 class SlowToBuild(kit.Points):
     def __init__(self):
         super().__init__(256)
-        time.sleep(1.2)
+        clock.sleep(1.2)
 
 
-@pytest.mark.slow
 def test_a_slow_constructor(tmp_path):
-    finding = diagnosed(tmp_path, partial(mlp, 8), data=dict(type=SlowToBuild))['findings'][0]
-    assert (finding['cause'], finding['code']) == ('startup', 'time.sleep(1.2)')
+    (finding,) = diagnosed(tmp_path, partial(mlp, 8), data=dict(type=SlowToBuild))['findings']
+    assert (finding['cause'], finding['code']) == ('startup', 'clock.sleep(1.2)')
 
 
 class Hoards(nn.Linear):
@@ -222,7 +215,7 @@ class Hoards(nn.Linear):
         self.how, self.history, self.total = how, [], 0
 
     def forward(self, points):
-        time.sleep(0.015)
+        clock.sleep(0.015)
         wide = (self.weight.sum() * torch.ones(9_000_000)).exp()  # too large for the heap to reuse
         if self.how == 'graph':
             self.total = self.total + wide.sum()
@@ -237,6 +230,7 @@ class Hoards(nn.Linear):
     [('graph', 'total keeps one'), ('graphs', 'autograd graphs'), ('items', 'history has grown')],
 )
 def test_memory_that_grows_is_traced_to_its_holder(tmp_path, how, words):
+    gc.collect()  # or an earlier test's memory, freed in mid-run, would hide the growth
     found = diagnosed(tmp_path, partial(Hoards, how), steps=36)
     (trend,) = [each for each in found['trends'] if each['kind'] == 'memory']
     assert trend['holder'].startswith('Hoards.') and words in trend['summary']
@@ -269,6 +263,7 @@ class Taught(nn.Linear):
         self.teacher = [layer.requires_grad_(False).eval()]
 
     def forward(self, points):
+        clock.compute(0.001)
         return super().forward(self.teacher[0](points).mean(1))
 
 
@@ -277,7 +272,7 @@ def test_a_layer_with_a_fast_path_keeps_it_in_a_watched_step(tmp_path, monkeypat
     monkeypatch.setattr(
         torch, '_transformer_encoder_layer_fwd', lambda *a: calls.append(1) or fast(*a)
     )
-    found = diagnosed(tmp_path, Taught, data=[(torch.ones(5, 16), 0)] * 64)
+    found = diagnosed(tmp_path, Taught, data=[(torch.ones(5, 16), 0)] * 64, costed=False)
     assert len(calls) == 30 and 'the calls of a step' in found['examined']
 
 
@@ -285,9 +280,9 @@ def test_a_users_timer_and_signal_are_left_alone(tmp_path):
     rings = []
     before = signal.signal(signal.SIGALRM, lambda n, _: rings.append(n))
     try:
-        signal.setitimer(signal.ITIMER_REAL, 100)
+        signal.setitimer(signal.ITIMER_REAL, 10_000)
         assert 'their lines' in diagnosed(tmp_path / 'a', mlp)['examined']
-        assert signal.setitimer(signal.ITIMER_REAL, 0)[0] > 50
+        assert signal.setitimer(signal.ITIMER_REAL, 0)[0] > 5_000
         signal.signal(signal.SIGURG, lambda n, _: rings.append(n))
         assert 'SIGURG' in diagnosed(tmp_path / 'b', mlp)['not_measured'][0] and not rings
     finally:
@@ -297,7 +292,7 @@ def test_a_users_timer_and_signal_are_left_alone(tmp_path):
 
 def test_a_secret_in_a_costly_line_is_masked_and_its_text_stays_text(tmp_path):
     def send(_, **options):
-        time.sleep(0.02 + 0 * len(dict(token='hunter2', note='<b>')))
+        clock.sleep(0.02 + 0 * len(dict(token='hunter2', note='<b>')))
 
     assert (
         '<b>'
@@ -326,7 +321,7 @@ class SumsByHand(nn.Linear):
 
 
 def test_pythons_sum_over_a_tensor_is_a_loop(tmp_path):
-    finding = diagnosed(tmp_path, SumsByHand)['findings'][0]
+    (finding,) = diagnosed(tmp_path, SumsByHand, steps=60)['findings']
     assert finding['cause'] == 'python_loop' and 'sum(self.scales)' in finding['code']
 
 
@@ -342,5 +337,17 @@ class Attends(nn.MultiheadAttention):
 @pytest.mark.parametrize('weights', [True, False])
 def test_attention_weights_that_rule_out_the_fused_kernel(tmp_path, weights):
     data = [(torch.ones(128, 8), 0)] * 256
-    found = diagnosed(tmp_path, partial(Attends, weights), data=data, steps=40)
-    assert ('slow_path' in causes(found)) == weights
+    found = diagnosed(tmp_path, partial(Attends, weights), data=data, steps=120)
+    assert causes(found) == (['slow_path'] if weights else [])
+
+
+def test_page_faults_go_with_the_suggested_key(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        monitor, 'faults_and_system_s', lambda: (1e5 * clock.now(), 0.2 * clock.now())
+    )
+    monkeypatch.setattr(heap, 'can_be_tuned', lambda: True)
+    monkeypatch.setattr(heap, 'keeping_what_is_freed', nullcontext)
+    run = partial(diagnosed, model=mlp, batch_size=256, steps=90)
+    (finding,) = run(tmp_path / 'a')['findings']
+    assert finding['cfg_options'] == {'env_cfg.keep_freed_memory': True}
+    assert not run(tmp_path / 'b', env_cfg=dict(keep_freed_memory=True))['findings']

@@ -10,6 +10,7 @@ import pytest
 
 from runner_pkg.analysis.report.charts import MAX_POINTS, thin
 from runner_pkg.cli import main
+from tests import clock
 
 SECTIONS = [
     'Findings',
@@ -34,8 +35,8 @@ train_cfg = dict(by_epoch=False, max_iters=60)
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp('report')
     (folder / 'tiny.py').write_text(CONFIG)
-    train = [sys.executable, '-m', 'runner_pkg', 'train', 'tiny.py', '--work-dir', 'run']
-    subprocess.run(train, cwd=folder, check=True, capture_output=True)
+    with clock.faked(), clock.costed_operators():
+        assert main(['train', str(folder / 'tiny.py'), '--work-dir', str(folder / 'run')]) == 0
     return next(folder.glob('run/*/timeline')).parent
 
 

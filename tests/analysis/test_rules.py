@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -7,8 +8,19 @@ from runner_pkg.analysis import trends
 from runner_pkg.analysis.advice import work_at
 from runner_pkg.analysis.diagnosis import diagnose
 from runner_pkg.analysis.run import Run
-from runner_pkg.filesystem.typed_json import from_json
-from runner_pkg.timeline.record import Frame, RankTimeline, Sample, Site
+from runner_pkg.analysis.timeline import (
+    BatchCosts,
+    Frame,
+    HookFacts,
+    ProbeResults,
+    RankTimeline,
+    RunSetup,
+    Sample,
+    Site,
+    Stack,
+    Usage,
+)
+from tests import kit
 
 HEALTHY = {
     'forward': 40,
@@ -20,48 +32,78 @@ HEALTHY = {
 }
 
 
+BLUR = Site([Frame('Blur.transform', 'blur.py', 31, 'return blur(image)', own=True)], '', [])
+REST = Site([], 'torch.default_collate', ['torch.utils'])
+
+
+def loading_stacks(seconds):
+    """As the sampler saves them, with nine tenths in `BLUR`."""
+    return [
+        Stack('data_wait', BLUR, 0.9 * seconds, samples=900),
+        Stack('data_wait', REST, 0.1 * seconds, samples=100),
+    ]
+
+
 def rank(number=0, *, seconds=None, facts=None, batch=(0.002, 0.0), **fields):
     """1,000 steps in ten epochs. `batch` is the computing and the waiting in making one."""
     lines = {**HEALTHY, **(seconds or {})}
     cpu_s, blocked_s = batch
-    settings = dict(
-        cores=8, local_ranks=1, threads=4, workers=0, persistent=False, loader_in_config=True
+    saving = HookFacts('default_hooks.checkpoint', interval=1, by_epoch=True)
+    usual = RunSetup(
+        cores=8,
+        threads=4,
+        loader_in_config=True,
+        dataset='Data',
+        max_iters=1000,
+        max_epochs=10,
+        val_interval=1,
+        hooks={'CheckpointHook': saving},
     )
-    settings.update(
-        iterable=False, dataset='Data', by_epoch=True, max_iters=1000, max_epochs=10, val_interval=1
-    )
-    settings.update(accumulation=1, sharded=False, gc_freeze=False)
-    settings['hooks'] = {
-        'CheckpointHook': dict(path='default_hooks.checkpoint', interval=1, by_epoch=True)
-    }
-    data = dict(
-        batches=1, traced=1, cpu_s=cpu_s, wall_s=sum(batch), queued_s=0, traced_s=sum(batch)
-    )
-    data['places'] = [['Blur.transform (blur.py:31)', '', 0.9 * sum(batch)]]
+    set_up = replace(usual, **(facts or {}))
+    data = BatchCosts(batches=100, cpu_s=100 * cpu_s, wall_s=100 * (cpu_s + blocked_s))
+    inside = ProbeResults()
+    if set_up.workers:  # they sample the batches that they time
+        data = replace(data, stacks=loading_stacks(data.wall_s))
+    else:
+        inside = ProbeResults(stacks=loading_stacks(lines['data_wait']))
     wall_s = sum(lines.values())
-    timeline = dict(
-        rank=number, world_size=1, state='finished', host='node', device='cpu', clock='host'
-    )
-    timeline.update(
-        steps=1001, profiled_steps=0, profiled_s=0, totals=lines, train=lines, steady=lines
-    )
-    timeline.update(
-        one_off={},
+    timeline = RankTimeline(
+        rank=number,
+        state='finished',
+        host='node',
+        steps=1001,
+        totals=lines,
+        train=lines,
+        steady=lines,
         garbage_by_line={'forward': 1},
         longest_collection_s=1,
+        usage=Usage(wall_s, process_cpu_s=wall_s, thread_cpu_s=wall_s),
         validations=10,
         saves=10,
-        writer_cpu_s=0.0,
-        first_steps_s=0.0,
         passes=10,
+        first_steps_s=0.0,
+        facts=set_up,
+        data=data,
+        inside=inside,
+        series=[],
     )
-    timeline['usage'] = dict(wall_s=wall_s, thread_cpu_s=wall_s, process_cpu_s=wall_s, queued_s=0)
-    timeline.update(facts={**settings, **(facts or {})}, data=data, layers={}, unseen=[], series=[])
-    return from_json(RankTimeline, {**timeline, **fields})
+    return replace(timeline, **fields)
 
 
 def findings(*ranks):
-    return diagnose(Run(Path(), list(ranks))).findings
+    result = diagnose(Run(Path(), list(ranks)))
+    assert not result.failed_rules
+    return result.findings
+
+
+def test_a_released_timeline_which_has_no_stacks_still_names_the_slow_function():
+    released = Run.at(kit.ROOT / 'tests/fixtures/format_1').ranks[0].data
+    assert released.places and not released.stacks
+    lines = {'data_wait': 3, 'forward': 1}
+    found = findings(
+        rank(totals=lines, train=lines, steady=lines, data=released, inside=ProbeResults())
+    )
+    assert found[0].where == 'Points.__getitem__ (kit.py:33)'
 
 
 def test_a_healthy_run_has_no_finding():
@@ -73,7 +115,7 @@ def test_a_healthy_run_has_no_finding():
 
 
 def test_a_writer_that_takes_the_models_cores_counts_as_checkpoint_time():
-    usage = dict(wall_s=106, thread_cpu_s=90, process_cpu_s=200, queued_s=4)
+    usage = Usage(wall_s=106, thread_cpu_s=90, process_cpu_s=200, queued_s=4)
     gains = [
         findings(rank(seconds={'checkpoint': 30}, usage=usage, writer_cpu_s=cpu_s))[0].speedup
         for cpu_s in (0, 20)
@@ -99,14 +141,8 @@ def test_workers_that_fill_the_cores_get_no_company_on_a_busy_machine():
     assert not finding.cfg_options and 'No core is free' in finding.fix
 
 
-CROWDED = dict(wall_s=106, thread_cpu_s=30, process_cpu_s=200, queued_s=60)
+CROWDED = Usage(wall_s=106, thread_cpu_s=30, process_cpu_s=200, queued_s=60)
 PLANTED = [
-    (
-        'data_loading',
-        'Blur.transform',
-        'train_dataloader.num_workers',
-        [rank(seconds={'data_wait': 200}, batch=(0.2, 0))],
-    ),
     (
         'loader_startup',
         'train_dataloader',
@@ -159,13 +195,23 @@ def test_a_planted_cause_is_the_only_finding(cause, where, option, ranks):
     assert finding.speedup_range[0] <= finding.speedup <= finding.speedup_range[1]
 
 
+def test_slow_loading_gets_workers_and_its_line_and_nothing_else():
+    by_workers, by_line = findings(rank(seconds={'data_wait': 200}, batch=(0.2, 0)))
+    assert by_workers.cfg_options['train_dataloader.num_workers'] == 3
+    assert (by_line.code, by_line.cfg_options) == ('return blur(image)', {})
+    for finding in (by_workers, by_line):
+        assert (finding.cause, finding.where) == ('data_loading', 'Blur.transform (blur.py:31)')
+        assert finding.speedup_range[0] <= finding.speedup <= finding.speedup_range[1]
+
+
 def test_workers_are_offered_for_waiting_but_not_for_computing_when_no_core_is_free():
     busy = dict(seconds={'data_wait': 106}, facts={'cores': 1, 'threads': 1})
     (computing,) = findings(rank(batch=(0.106, 0), **busy))
     assert not computing.cfg_options and 'No core is free' in computing.fix
-    assert computing.speedup == pytest.approx(210 / (210 - 0.9 * 106))
-    (waiting,) = findings(rank(batch=(0.001, 0.105), **busy))
-    assert waiting.cfg_options['train_dataloader.num_workers'] == 2
+    saving_s = 0.95 * 0.9 * 106  # a twentieth of a mended line is taken to stay
+    assert computing.speedup == pytest.approx(210 / (210 - saving_s))
+    waiting = findings(rank(batch=(0.001, 0.105), **busy))
+    assert [each.cfg_options.get('train_dataloader.num_workers') for each in waiting] == [2, None]
 
 
 def test_workers_that_cost_more_than_they_save_are_named():
@@ -205,7 +251,7 @@ def test_a_stall_and_a_cache_that_levels_off_are_no_trends():
 
 @pytest.mark.parametrize('queued_s', [0, 53])
 def test_a_machine_that_other_programs_crowd_is_mentioned(queued_s):
-    usage = dict(wall_s=106, thread_cpu_s=106 - queued_s, process_cpu_s=106, queued_s=queued_s)
+    usage = Usage(wall_s=106, thread_cpu_s=106 - queued_s, process_cpu_s=106, queued_s=queued_s)
     text = '\n'.join(diagnose(Run(Path(), [rank(usage=usage)])).lines())
     assert ('waited for a free core for 50%' in text) == bool(queued_s)
 

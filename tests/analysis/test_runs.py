@@ -112,13 +112,6 @@ def test_a_metric_that_is_named_like_a_records_own_key_is_kept(here, capsys):
     assert [row['metrics'][f'val/{name}']['last'] for name in names] == [7, 8, 9, 10]
 
 
-def test_a_runner_may_keep_a_history_of_its_own(here):
-    runner = Runner.from_cfg(config('out'))
-    assert runner.history == []
-    runner.history = {'mine': 1}
-    assert runner.history == {'mine': 1}
-
-
 @pytest.mark.parametrize(
     ('words', 'order'),
     [

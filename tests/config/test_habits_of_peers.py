@@ -17,7 +17,7 @@ def compute_metrics(predictions):
     ('keys', 'cause'),
     [
         (dict(train_cfg=dict(max_epochs=1, max_iters=5)), 'not both'),
-        (dict(val_evaluator=compute_metrics), 'compute_metrics is a function'),
+        (dict(val_evaluator=compute_metrics), r'compute_metrics must take \(preds, targets\)'),
         (dict(resume='checkpoint-16'), 'use load_from'),
         (
             dict(optim_wrapper=dict(optimizer=ADAMW, paramwise_cfg=dict(flat_decay_mult=0))),

@@ -1,4 +1,4 @@
-"""A setting that does nothing is reported, and one that does something is not."""
+"""A setting that does nothing is refused, and one that does something is not."""
 
 import functools
 import re
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from mmengine.config import Config
 
 from runner_pkg import ConfigError, Runner, load_config, registry
 from tests import kit
@@ -22,11 +23,14 @@ SCHEDULE = "param_scheduler = dict(type='torch.optim.lr_scheduler.%s)"
 GROUPS = 'optim_wrapper = dict(paramwise_cfg=dict(norm_decay_mult=0, custom_keys={%s}))'
 
 
-def warnings_of(child, *overrides, name='child.py'):
+def complaints_of(child, *overrides, name='child.py'):
     Path('base.py').write_text(BASE)
     Path(name).write_text(("_base_ = 'base.py'\n" if name.endswith('.py') else '') + child)
-    runner = Runner.from_cfg(load_config(name, overrides))
-    runner.build_for_training()
+    try:
+        runner = Runner.from_cfg(load_config(name, overrides))
+        runner._build_lazy_parts()
+    except ConfigError as error:
+        return [f'Refused: {error}']
     return re.findall('WARNING: (.*)', kit.log_of(runner))
 
 
@@ -45,6 +49,7 @@ def warnings_of(child, *overrides, name='child.py'):
             "'lr' changes nothing",
             'lr = 0.5; optim_wrapper = dict(optimizer=dict(lr=lr))',
         ),
+        ('lr = [0.5]', "'lr' changes nothing", 'hparams = dict(lr=[0.5])'),
         (GROUPS % "'head': dict(lr_mult=2)", "no parameter has 'head'", GROUPS % "'4.': dict()"),
         (
             GROUPS % "'weight': dict(lr_mult=2)",
@@ -57,19 +62,14 @@ def warnings_of(child, *overrides, name='child.py'):
             "param_scheduler = dict(type='CosineAnnealingLR', T_max=2)",
         ),
         (
-            "param_scheduler = dict(type='torch.optim.lr_scheduler.LinearLR', total_iters=11)",
+            SCHEDULE % "LinearLR', total_iters=11, by_epoch=False",
             'the run has 10 updates',
-            "param_scheduler = dict(type='torch.optim.lr_scheduler.LinearLR', total_iters=10)",
+            SCHEDULE % "LinearLR', total_iters=10, by_epoch=False",
         ),
         (
             SCHEDULE % "OneCycleLR', max_lr=1, epochs=2, steps_per_epoch=6",
             'Set total_steps=10',
             SCHEDULE % "OneCycleLR', max_lr=1, total_steps=10",
-        ),
-        (
-            SCHEDULE % "CosineAnnealingLR', T_max=2",
-            'T_max=2 counts updates',
-            SCHEDULE % "CosineAnnealingLR', T_max=2, by_epoch=True",
         ),
         (
             SCHEDULE % "ReduceLROnPlateau'",
@@ -84,12 +84,19 @@ def warnings_of(child, *overrides, name='child.py'):
     ],
 )
 def test_it_is_reported_until_the_advice_is_taken(here, child, expected, fixed):
-    (warning,) = warnings_of(child)
-    assert expected in warning and warnings_of(fixed) == []
+    (warning,) = complaints_of(child)
+    does_something = 'the run has' in warning or 'cancels' in warning
+    assert warning.startswith('Refused') != does_something
+    assert expected in warning and complaints_of(fixed) == []
+
+
+def test_an_openmmlab_config_may_have_such_settings(here):
+    inherited = 'default_scope = None; max_epochs = 9; ' + GROUPS % "'head': dict(lr_mult=2)"
+    assert complaints_of(inherited) == []
 
 
 def test_a_shadow_that_the_command_line_sets_too_is_none(here):
-    assert warnings_of('lr = 0.5', 'lr=0.5') == []
+    assert complaints_of('lr = 0.5', 'lr=0.5') == []
 
 
 @pytest.mark.parametrize(
@@ -100,8 +107,8 @@ def test_a_shadow_that_the_command_line_sets_too_is_none(here):
     ],
 )
 def test_a_key_that_is_given_twice_is_reported(here, name, text):
-    (warning,) = warnings_of(text, name=name)
-    assert f"{name}: 'max_epochs' is given twice" in warning
+    (warning,) = complaints_of(text, name=name)
+    assert warning.startswith('Refused') and f"{name}: 'max_epochs' is given twice" in warning
 
 
 ALIASES = 'a0: &a0 [1]\n' + ''.join(
@@ -145,8 +152,13 @@ class Inheriting(Holder):
 
 
 class Building(Holder):
-    def __init__(self, parts):
+    def __init__(self, parts: list[dict]):
         super().__init__([registry.MODELS.build(each) for each in parts])
+
+
+class Undeclared(Building):
+    def __init__(self, parts):
+        super().__init__(parts)
 
 
 def test_nested_parts_are_built_for_a_class_that_does_not_build_them(tmp_path):
@@ -158,6 +170,8 @@ def test_nested_parts_are_built_for_a_class_that_does_not_build_them(tmp_path):
     assert (
         type(Runner(dict(type=Building, parts=parts[:1]), tmp_path).model.parts[0]) is torch.nn.ReLU
     )
+    with pytest.raises(ConfigError, match='annotates those arguments as dict'):
+        Runner(dict(type=Undeclared, parts=parts[:1]), tmp_path)
     with pytest.raises(ConfigError, match="model: cannot import 'torch.nn.ReLu'"):
         Runner(dict(type=Holder, parts=[dict(type='torch.nn.ReLu')]), tmp_path)
 
@@ -180,8 +194,8 @@ def test_a_cell_that_registers_a_class_can_run_twice(monkeypatch):
 
 
 def test_a_cycle_that_is_shorter_than_the_run_is_refused(here):
-    with pytest.raises(ConfigError, match='Set total_steps=10'):
-        warnings_of(SCHEDULE % "OneCycleLR', max_lr=1, total_steps=9")
+    (refusal,) = complaints_of(SCHEDULE % "OneCycleLR', max_lr=1, total_steps=9")
+    assert refusal.startswith('Refused') and 'Set total_steps=10' in refusal
 
 
 def test_class_weights_are_in_the_saved_config(tmp_path):
@@ -196,3 +210,19 @@ def test_a_suffix_may_be_in_upper_case_in_a_base_too(here):
     Path('b.Yaml').write_text('_base_: a.JSON\nb: 2')
     Path('c.PY').write_text("_base_ = 'b.Yaml'\nc = 3")
     assert load_config('c.PY').to_dict() == dict(a=1, b=2, c=3)
+
+
+def test_a_variable_that_a_child_sets_together_with_its_key_is_no_mistake(here):
+    assert complaints_of('lr = 0.5; optim_wrapper = dict(optimizer=dict(lr=0.5))') == []
+
+
+def test_a_saved_config_whose_variable_differs_from_its_key_loads_back(here):
+    Path('base.py').write_text(BASE.replace('lr=lr', 'lr=lr / 2'))
+    edited = Config.fromfile('base.py')
+    edited.optim_wrapper.optimizer.lr = 0.3
+    for cfg in (load_config('base.py'), edited):
+        saved = Path(Runner.from_cfg(cfg).log_dir, 'config.py')
+        Path('copy.py').write_text(saved.read_text())
+        saved.write_text(saved.read_text().partition('\n')[2])  # as 0.1.0 wrote it
+        for path in (saved, 'copy.py'):
+            assert Runner.from_cfg(load_config(path)).cfg.optim_wrapper == cfg.optim_wrapper

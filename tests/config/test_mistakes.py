@@ -66,7 +66,7 @@ MISTAKES = {
     "val_evaluator = dict(type='Accuracy')": "val_evaluator needs 'val_dataloader'",
     (
         'train_dataloaders = train_dataloader; del train_dataloader'
-    ): "Is 'train_dataloaders' meant to be it?",
+    ): "Did you mean 'train_dataloader'?",
     'randomness = dict(seed=-1)': 'randomness.seed: -1 is not from 0',
     "loss = 'MSELoss'": "Write loss=dict(type='MSELoss')",
     "compile = dict(backend='eagre')": "Did you mean 'eager'?",
@@ -157,9 +157,10 @@ def test_a_missing_file_suggests_its_neighbour(here):
         ('train_cfg = dict(max_iters=2)', None),
     ],
 )
-def test_what_is_only_suspect_gets_a_warning(here, capsys, extra, warning):
+def test_what_would_do_nothing_is_refused(here, capsys, extra, warning):
     status, output = run(here, capsys, extra)
-    assert status == 0 and (warning in output.out if warning else 'WARNING' not in output.out)
+    assert status == (2 if warning else 0) and (warning or '') in output.err
+    assert 'WARNING' not in output.out
 
 
 def test_an_error_in_the_users_code_keeps_its_traceback(here, capsys):
@@ -205,7 +206,7 @@ def test_a_file_as_users_save_it_gives_the_same_config(here, suffix, encoding):
         ('a.json', b'{\n"a": 1,,}', 'line 2: syntax error'),
         ('a.yaml', b'a: 1\n b: [', 'line 2: syntax error'),
         ('a.yaml', b'- 1', 'must map keys to values'),
-        ('a.yaml', gzip.compress(b'a: 1'), 'gzipped'),
+        ('a.yaml', gzip.compress(b'a: 1'), 'not UTF-8 text'),
         ('a.py', "a = 'é'".encode('cp1252'), 'not UTF-8'),
         ('a.toml', b'a = 1', 'must end in .py'),
         ('a.py', b"_base_ = 'a.py'", 'form a loop'),

@@ -1,17 +1,25 @@
 """Settings for large models, and text where a switch belongs."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch import nn
 
 from runner_pkg import load_config
 from runner_pkg.builders.check import check_config
-from runner_pkg.config.keys import SECTION_FLAGS, SECTIONS
+from runner_pkg.config.sections import SECTIONS
 from runner_pkg.errors import ConfigError
-from runner_pkg.models.preparation import apply_memory_options
+from runner_pkg.loops.preparation import apply_memory_options
+from runner_pkg.recovery import WatchdogHook
 from tests import kit
 
-FLAGS = [(name, key) for name, keys in SECTIONS.items() for key in keys if key in SECTION_FLAGS]
+FLAGS = [
+    (name, option.name)
+    for name, kind in {**SECTIONS, 'watchdog': WatchdogHook}.items()
+    for option in dataclasses.fields(kind)
+    if option.type in (bool, bool | None)
+]
 
 
 @pytest.mark.parametrize('section, key', FLAGS)
@@ -20,12 +28,10 @@ def test_the_text_false_is_not_taken_for_true(tmp_path, section, key):
         check_config({**kit.config(tmp_path), section: {key: 'false'}})
 
 
-@pytest.mark.parametrize(
-    'fsdp, words', [({}, 'turns it off'), (dict(mp_policy=dict(param_dtype='float16')), 'become 0')]
-)
-def test_fsdp_settings_that_mislead_draw_a_warning(tmp_path, fsdp, words):
-    (warning,) = check_config(kit.config(tmp_path, fsdp=fsdp))
-    assert words in warning
+@pytest.mark.parametrize('fsdp, words', [({}, 'turns it off'), (True, 'nothing on one process')])
+def test_fsdp_settings_that_do_nothing_are_refused(tmp_path, fsdp, words):
+    with pytest.raises(ConfigError, match=words):
+        kit.train(kit.config(tmp_path, fsdp=fsdp))
 
 
 def test_a_bad_policy_is_refused_on_one_process_too(tmp_path):

@@ -80,7 +80,7 @@ model = dict(type=Net)
 train_dataloader = dict(dataset=dict(type=kit.Points), batch_size=4)
 optim_wrapper = dict(optimizer=dict(type='SGD', lr=0.1))
 loss, decay = (lambda a, b: F.cross_entropy(a, b)), [lambda step: 0.9**step]
-param_scheduler = dict(type='torch.optim.lr_scheduler.LambdaLR', lr_lambda=decay)
+param_scheduler = dict(type='torch.optim.lr_scheduler.LambdaLR', lr_lambda=decay, by_epoch=False)
 train_cfg = dict(max_epochs=2)
 randomness = dict(seed=1)
 """

@@ -162,9 +162,9 @@ class Operators(TorchDispatchMode):
 def test_a_step_has_no_operator_that_a_gpu_refuses_when_deterministic(tmp_path, name):
     """tests/device runs the other configs on the simulated device."""
     runner = Runner.from_cfg(load_config(kit.ROOT / f'configs/{name}.py', [f'work_dir={tmp_path}']))
-    runner.build_for_training()
+    runner._build_lazy_parts()
     batch = next(iter(runner.train_dataloader))
     runner.model.train()
     with runner.step.training(), Operators() as seen:
-        runner.step.run(batch)
+        runner.step.train(batch)
     assert any('backward' in each for each in seen.names) and not seen.names & NONDETERMINISTIC

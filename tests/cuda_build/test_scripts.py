@@ -1,4 +1,4 @@
-"""`runner-pkg diagnose` on scripts that use Lightning and transformers' Trainer."""
+"""`runner-pkg diagnose` under Lightning and transformers' Trainer, on the fake clock."""
 
 import json
 import os
@@ -13,21 +13,24 @@ pytestmark = [pytest.mark.slow, pytest.mark.cuda_build]
 CASES = kit.ROOT / 'benchmarks/slowdowns'
 
 
-@pytest.mark.parametrize(
-    'case, cause', [('fitted/scalar_logging', 'slow_line'), ('fitted/eval_lengths', 'padding')]
-)
-def test_the_cause_is_found_under_another_trainer(tmp_path, case, cause):
-    command = [
-        sys.executable,
-        '-m',
-        'runner_pkg',
-        'diagnose',
-        '--work-dir',
-        'out',
-        CASES / f'{case}.py',
-    ]
+def diagnosed(folder, case):
+    script = CASES / f'{case}.py'
+    command = [sys.executable, '-m', 'tests.clock', 'diagnose', '--work-dir', 'out', script]
     environment = {**os.environ, 'PYTHONPATH': f'{kit.ROOT}:{CASES}'}
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert not done.returncode, done.stderr
-    found = json.loads((tmp_path / 'out/diagnosis.json').read_text())
-    assert cause in [each['cause'] for each in found['findings']] and not found['failed_rules']
+    found = json.loads((folder / 'out/diagnosis.json').read_text())
+    assert not found['failed_rules']
+    return found
+
+
+def test_padding_is_found_under_transformers_trainer(tmp_path):
+    found = diagnosed(tmp_path, 'fitted/eval_lengths')
+    assert 'padding' in [each['cause'] for each in found['findings']]
+
+
+def test_steps_and_lines_are_seen_under_lightning(tmp_path):
+    """Its logging costs only real time, so benchmarks/diagnosis.py checks that finding."""
+    found = diagnosed(tmp_path, 'fitted/scalar_logging')
+    assert found['steps'] == 500
+    assert any('self.lstm(sequences)' in each['code'] for each in found['costly_lines'])

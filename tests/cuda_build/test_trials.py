@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from runner_pkg.trials.processes import Trial
+from runner_pkg.cli.trials.processes import Trial
 
 pytestmark = [pytest.mark.slow, pytest.mark.cuda_build]
 

@@ -16,4 +16,13 @@ def fresh_device():
     yield
     torch.use_deterministic_algorithms(False)
     if DEVICE == 'sim':
+        aborts = list(torch.sim.aborts)
         torch.sim.reset()
+        assert not aborts, 'Pinned memory was freed after a fault, which aborts a process on CUDA.'
+
+
+@pytest.fixture
+def device_time(request):
+    """The simulated device runs by the fake clock. A GPU has only the real one."""
+    if DEVICE == 'sim':
+        request.getfixturevalue('costed_operators')

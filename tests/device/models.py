@@ -41,3 +41,33 @@ class Busy(nn.Linear):
     def forward(self, points):
         work(self.seconds)
         return super().forward(points)
+
+
+class BadLabel(kit.Points):
+    def __init__(self, index):
+        super().__init__(size=2400)
+        self.index = index
+
+    def __getitem__(self, index):
+        point, label = super().__getitem__(index)
+        return point, 7 if index == self.index else label
+
+
+class Recurrent(nn.LSTM):
+    def __init__(self):
+        super().__init__(4, 2, num_layers=2, dropout=0.5)
+
+    def forward(self, points):
+        return super().forward(points[None])[0][0]
+
+
+class RootBehindAttention(nn.Linear):
+    """The kernel pads a length of 50, and the root of 0 has no gradient."""
+
+    def __init__(self):
+        super().__init__(4, 50 * 16)
+
+    def forward(self, points, labels):
+        rows = super().forward(points).view(-1, 1, 50, 16)
+        attended = nn.functional.scaled_dot_product_attention(rows, rows, rows)
+        return (0 * attended).square().sum().sqrt()

@@ -2,7 +2,6 @@
 
 import json
 import re
-import time
 import traceback
 
 import pytest
@@ -11,9 +10,11 @@ import torch
 from runner_pkg.analysis.run import Run
 from runner_pkg.analysis.traces.analyze import analyze
 from runner_pkg.logs.sinks.base import Sink
-from tests import kit
+from tests import clock, kit
 from tests.device.models import Busy
 from tests.device.tools import DEVICE, only_sim, work
+
+pytestmark = pytest.mark.usefixtures('device_time')
 
 
 class Kept(Sink):
@@ -36,6 +37,7 @@ def diagnosis(work_dir):
 
 def test_a_wait_that_the_device_hides_is_booked_nowhere(tmp_path):
     """On the host's clock, the loader would take a third of the time and the logger the rest."""
+    kit.train(busy(tmp_path / 'warm', 0.0, steps=2))  # a GPU loads each kernel at its first use
     sink = Kept()
     kit.train(busy(tmp_path, 0.06, 0.005, custom_hooks=[dict(type='SinkHook', sink=sink)]))
     found, last = diagnosis(tmp_path), Run.at(tmp_path).ranks[0].series[-1]
@@ -116,19 +118,23 @@ class Waits(Busy):
         scores = super().forward(points)
         if self.how == 'device_sync':
             scores.sum().item()
+        elif self.how == 'branch' and scores.sum() > 1e9:
+            raise AssertionError
         elif self.how == 'blocking_copy':
             torch.ones(2).to(points.device)
-        time.sleep(0.03)
+        clock.sleep(0.03)
         return scores
 
 
 @pytest.mark.parametrize(
-    'cause, code', [('device_sync', '.item()'), ('blocking_copy', '.to(points.device)')]
+    'way, code',
+    [('device_sync', '.item()'), ('branch', '> 1e9'), ('blocking_copy', '.to(points.device)')],
 )
-def test_the_line_of_a_wait_is_named_with_about_the_gain_of_removing_it(tmp_path, cause, code):
-    for how in (cause, 'nothing'):
+def test_the_line_of_a_wait_is_named_with_about_the_gain_of_removing_it(tmp_path, way, code):
+    cause = way.replace('branch', 'device_sync')
+    for how in (way, 'nothing'):
         kit.train(dict(busy(tmp_path / how, steps=30), model=dict(type=Waits, how=how)))
-    slow, mended = diagnosis(tmp_path / cause), diagnosis(tmp_path / 'nothing')
+    slow, mended = diagnosis(tmp_path / way), diagnosis(tmp_path / 'nothing')
     (finding,) = [each for each in slow['findings'] if each['cause'] == cause]
     assert code in finding['code'] and code in slow['device']['waits'][0]['code']
     assert finding['speedup'] == pytest.approx(slow['train_s'] / mended['train_s'], rel=0.3)
@@ -136,6 +142,8 @@ def test_the_line_of_a_wait_is_named_with_about_the_gain_of_removing_it(tmp_path
 
 
 def test_a_batch_that_leaves_the_device_idle(tmp_path):
-    kit.train(busy(tmp_path, 0.0, steps=150))
+    cfg = busy(tmp_path, 0.0, steps=400)
+    cfg['train_dataloader']['dataset']['noisy'] = False  # the noise would cost as much as the step
+    kit.train(cfg)
     finding = diagnosis(tmp_path)['findings'][0]
     assert finding['cfg_options'] == {'train_dataloader.batch_size': 16}

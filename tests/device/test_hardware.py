@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -11,8 +12,9 @@ from torch import nn
 from runner_pkg.analysis.traces.analyze import analyze
 from runner_pkg.cli import main
 from runner_pkg.config.text import to_python
+from runner_pkg.errors import NonFiniteError
 from tests import kit
-from tests.device.models import blocks
+from tests.device.models import BadLabel, Recurrent, RootBehindAttention, blocks
 from tests.device.tools import SETTINGS, only_cuda
 
 pytestmark = only_cuda
@@ -31,11 +33,13 @@ def command(here, monkeypatch):
     return run
 
 
-def test_cuda_graphs_log_the_losses_of_an_eager_run(tmp_path):
+@pytest.mark.parametrize('how', [{}, dict(accumulative_counts=3), dict(micro_batch_size=2)])
+def test_cuda_graphs_log_the_losses_of_an_eager_run(tmp_path, how):
     losses = []
     for name, mode in (('eager', False), ('graphs', dict(mode='reduce-overhead'))):
         cfg = kit.config(tmp_path / name, compile=mode, model=dict(type=OwnLoss), loss=None)
         cfg['default_hooks']['logger']['interval'] = 5
+        (cfg if 'micro_batch_size' in how else cfg['optim_wrapper']).update(how)
         kit.train(dict(cfg, val_evaluator=None))
         losses.append([record['loss'] for record in kit.records(tmp_path / name)])
     assert losses[1] == pytest.approx(losses[0], rel=1e-3)
@@ -54,6 +58,50 @@ def test_a_device_side_assert_is_not_blamed_on_our_clock(command, here):
     assert done.returncode and 'device-side assert' in done.stderr
     assert 'During handling' not in done.stderr and 'device_clock' not in done.stderr
     assert json.loads((here / 'run/diagnosis.json').read_text())['state'] == 'failed'
+
+
+@pytest.mark.parametrize('loader, index', [('val_dataloader', 1500), ('train_dataloader', 2000)])
+def test_a_bad_label_far_into_a_run_is_reported_and_aborts_nothing(command, here, loader, index):
+    cfg = kit.config('run', default_hooks={}, explain=False)
+    cfg[loader] = dict(dataset=dict(type=BadLabel, index=index), batch_size=4, shuffle=False)
+    done = command(cfg)
+    assert done.returncode == 1 and 'device-side assert' in done.stderr, done.stderr
+    assert (here / 'run/failure.json').exists() and 'terminate called' not in done.stderr
+
+
+def test_an_lstm_with_dropout_resumes_exactly_when_deterministic(tmp_path):
+    keys = dict(model=dict(type=Recurrent), randomness=dict(seed=0, deterministic=True))
+    whole = kit.weights(kit.train(kit.config(tmp_path / 'whole', **keys)))
+    with pytest.raises(kit.Crash):
+        kit.train(kit.config(tmp_path, **keys), kit.crash_at(7))
+    assert kit.weights(kit.train(kit.config(tmp_path, **keys), resume=True)) == whole
+
+
+def test_a_nan_behind_attention_is_not_blamed_on_its_padding(tmp_path):
+    cfg = kit.config(tmp_path, model=dict(type=RootBehindAttention), loss=None, val_evaluator=None)
+    with pytest.raises(NonFiniteError):
+        kit.train(cfg)
+    assert 'sqrt' in json.loads((tmp_path / 'failure.json').read_text())['details'][0]
+
+
+def test_a_step_may_capture_a_graph(tmp_path):
+    graph, counter = torch.cuda.CUDAGraph(), torch.zeros((), device='cuda')
+
+    class Capturing(nn.Linear):
+        calls = 0
+
+        def forward(self, points):
+            self.calls += 1
+            if self.calls == 4:
+                with torch.cuda.graph(graph):
+                    counter.add_(1)
+                    time.sleep(0.5)  # for any other thread of ours
+            elif self.calls > 4 and self.training:
+                graph.replay()
+            return super().forward(points)
+
+    kit.train(kit.config(tmp_path, model=Capturing(4, 2)))
+    assert counter.item() == 11
 
 
 def test_a_pinning_loader_gives_pinned_batches(tmp_path):

@@ -34,10 +34,10 @@ kit.train(load_config('run.py'), ending, kit.At('before_train_iter', 2, lambda _
 def write(here, monkeypatch):
     monkeypatch.setenv('PYTHONPATH', str(kit.ROOT), prepend=':')
 
-    def write(size=20, sleep_s=0.0, **loader):
+    def write(size=20, **loader):
         cfg = kit.config('run', **SETTINGS, randomness=dict(seed=0, deterministic=True))
         cfg['train_dataloader'].update(loader)
-        cfg['train_dataloader']['dataset'].update(size=size, sleep_s=sleep_s)
+        cfg['train_dataloader']['dataset'].update(size=size)
         (here / 'run.py').write_text(to_python(cfg))
 
     return write
@@ -56,14 +56,14 @@ def test_drill(write, capsys):
     assert 'Bit-equal' in capsys.readouterr().out
 
 
-def test_tune(write, capsys):
-    write(size=4000, sleep_s=0.02)
-    assert main(['tune', 'run.py', '--budget', '40s']) == 0
-    assert 'train_dataloader.num_workers' in capsys.readouterr().out
+def test_tune_runs_a_trial_and_offers_pinned_memory(write, capsys):
+    write(size=400)
+    assert main(['tune', 'run.py', '--budget', '1s']) == 0
+    assert 'Trying train_dataloader.pin_memory=True' in capsys.readouterr().out
 
 
 @only_sim
 def test_the_script_of_figures_for_a_gpu_runs(write):
     command = [sys.executable, kit.ROOT / 'benchmarks/gpu.py', '--device=sim', '--scale=0.004']
     lines = subprocess.check_output(command, text=True).splitlines()
-    assert [line[17:].split()[0] for line in lines[-2:]] == ['data_loading', 'hook']
+    assert [line[:17].strip() for line in lines[-3:]] == ['nothing', 'a slow loader', 'a slow hook']

@@ -5,7 +5,7 @@ from runner_pkg.errors import NonFiniteError
 from tests import kit
 from tests.device.models import deep
 from tests.device.tools import counting_syncs, only_sim
-from tests.failures import faulty
+from tests.recovery import faulty
 
 
 def test_a_nan_that_is_read_late_is_traced_to_its_sample(tmp_path):

@@ -1,5 +1,7 @@
 """The simulated device has the faults of a real one, or the other tests would prove nothing."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -70,3 +72,47 @@ def test_an_error_sticks():
     for action in (ones, torch.sim.synchronize, torch.sim.Event().record):
         with pytest.raises(RuntimeError, match='device-side assert'):
             action()
+
+
+@only_sim
+def test_it_has_two_devices_and_each_thread_begins_on_the_first():
+    with torch.sim.device(1), ThreadPoolExecutor() as pool:
+        assert (ones().device.index, pool.submit(ones).result().device.index) == (1, 0)
+    with pytest.raises(RuntimeError, match='same device'):
+        ones() + ones().to('sim:1')
+
+
+@only_sim
+def test_a_stream_must_wait_for_the_one_that_writes(fake_clock):
+    with torch.sim.stream(side := torch.sim.Stream()):
+        work(1)
+        late = ones()
+    with pytest.raises(RuntimeError, match='yet to write'):
+        late + 1
+    torch.sim.current_stream().wait_stream(side)
+    assert (late + 1).tolist() == [2, 2, 2]
+
+
+@only_sim
+@pytest.mark.parametrize('action', [lambda: torch.sim.Event().query(), torch.ones(1).pin_memory])
+def test_another_thread_can_break_a_capture(action):
+    with pytest.raises(RuntimeError, match='capture was broken'), torch.sim.capture():
+        ThreadPoolExecutor().submit(action).result()
+
+
+@only_sim
+def test_freed_memory_stays_reserved_until_the_cache_is_emptied():
+    before = torch.sim.memory_reserved()
+    for _ in range(3):
+        torch.empty(1000, device='sim')
+    assert torch.sim.memory_reserved() == before + 4000 == torch.sim.memory_allocated() + 4000
+    torch.sim.empty_cache()
+    assert torch.sim.memory_reserved() == before
+
+
+@only_sim
+def test_freeing_pinned_memory_after_a_fault_aborts():
+    copy = ones().to('cpu', non_blocking=True)
+    torch.sim.trip()
+    del copy
+    assert torch.sim.aborts.pop() == 'MainThread'

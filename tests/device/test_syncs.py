@@ -1,6 +1,5 @@
 """How often the host waits for the device."""
 
-import time
 from collections import UserDict
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from mmengine.structures import BaseDataElement, InstanceData
 from runner_pkg import Runner
 from runner_pkg.data.batches import to_device
 from runner_pkg.logs.journal import Journal
+from runner_pkg.recovery.check_finite import not_finite
 from tests import kit
 from tests.device.models import Busy
 from tests.device.tools import DEVICE, counting_syncs, work
@@ -25,7 +25,7 @@ WRAPPERS = {
 @pytest.mark.parametrize('wrapper', WRAPPERS)
 @pytest.mark.parametrize('make', [kit.config, kit.base_model_config])
 def test_a_step_with_the_default_hooks_never_waits_and_a_log_line_does_once(
-    tmp_path, make, wrapper
+    tmp_path, device_time, make, wrapper
 ):
     cfg = make(tmp_path, by_epoch=False, default_hooks={})
     cfg['optim_wrapper'].update(WRAPPERS[wrapper])
@@ -88,18 +88,39 @@ def test_a_batch_of_any_form_goes_to_the_device_without_a_wait():
     assert boxes.boxes.is_cpu and batch[1]['ids'].is_cpu
 
 
-def test_the_journal_is_written_while_a_step_hangs(tmp_path):
-    def wait_for_it(runner):
-        deadline = time.monotonic() + 20
-        while len(found := Journal.read(Path(runner.log_dir)).entries) < 7:
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
-        assert [found[r['iter']].loss for r in kit.records(tmp_path)] == [
-            r['loss'] for r in kit.records(tmp_path)
-        ]
-        raise kit.Crash
-
-    cfg = kit.config(tmp_path)
-    with pytest.raises(kit.Crash):
-        kit.train(cfg, kit.At('before_train_iter', 7, wait_for_it))
+def test_the_journal_has_each_step_of_a_run_on_a_stream_of_its_own(tmp_path):
+    module, cfg = getattr(torch, DEVICE), kit.config(tmp_path, probes=False)
+    slow = kit.At('before_train_iter', None, lambda _: work(0.06))
+    with module.stream(module.Stream()), pytest.raises(kit.Crash):
+        kit.train(cfg, slow, kit.crash_at(7))
+    found = Journal.read(next(tmp_path.glob('2*'))).entries
+    assert {step: entry.loss for step, entry in found.items()} == {
+        record['iter']: record['loss'] for record in kit.records(tmp_path)
+    }
     assert 'Steps 6 to 7 ran again, and matched' in kit.log_of(kit.train(cfg, resume=True))
+
+
+def test_weights_are_checked_for_nan_with_one_wait():
+    weights = {number: torch.ones(3, device=DEVICE) for number in range(20)}
+    with counting_syncs() as syncs:
+        assert not not_finite(weights)
+    weights[7] = weights[7] / 0
+    assert len(syncs) <= 1 and not_finite(weights) == [7]
+
+
+def test_logged_tensors_cost_no_wait(tmp_path, device_time):
+    def log(runner):
+        weight = runner.model[0].weight
+        work(0.02)
+        runner.log('norm', weight.norm())
+        runner.log_image('weights', weight)
+        runner.log_table('first', dict(value=[weight[0, 0]]))
+
+    cfg, counts = kit.config(tmp_path, by_epoch=False, default_hooks={}), []
+    with counting_syncs() as syncs:
+        note = kit.At('before_train_iter', None, lambda _: counts.append(len(syncs)))
+        runner = kit.train(
+            cfg, note, kit.At('after_train_iter', None, log), train_cfg=dict(max_iters=9)
+        )
+    assert counts[3] == counts[8] and runner.history[0]['norm'] > 0
+    assert len(list(Path(runner.log_dir).glob('media/*/*'))) == 18

@@ -93,7 +93,7 @@ def test_a_large_state_is_saved_as_it_was_while_training_goes_on(tmp_path):
         assert torch.load(tmp_path / f'iter_{step}.pth')['state_dict']['0.weight'].equal(
             seen[step].cpu()
         )
-    buffers = [buffer for _, buffer in runner._checkpoints.saver._buffers._used]
+    buffers = [buffer for _, buffer in runner.checkpointer.saver._buffers._used]
     assert len(buffers) == 6 and all(buffer.is_pinned() for buffer in buffers)
 
 

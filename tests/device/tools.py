@@ -53,7 +53,7 @@ def counting_syncs():
 
     def counted(wait):
         def count_and_wait(*args):
-            if threading.current_thread().name == 'checkpoint writer':  # which holds up no step
+            if threading.current_thread().name.startswith('checkpoint writer'):  # holds up no step
                 wait(*args)
                 return
             syncs.append(wait.__qualname__)

@@ -10,7 +10,7 @@ from mmengine.model import BaseModule
 from torch import nn
 
 from runner_pkg.compat.deferred import Deferred, Tape
-from runner_pkg.models.preparation import initialise
+from runner_pkg.loops.preparation import initialise
 
 
 def tensors_of(model):

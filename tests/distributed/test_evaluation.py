@@ -40,3 +40,13 @@ def test_the_test_command_needs_the_checkpoint_on_rank_0_alone(job, fsdp):
     tested = job(**evaluation(11, 'test'), fsdp=fsdp)
     tested.run(2, trained.folder / 'seen_by_{rank}.pth', command='test', apart=True)
     assert tested.seen(1)['metrics'][-1] == pytest.approx(trained.seen()['metrics'][-1], abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    'sampler', ['torch.utils.data.DistributedSampler', 'ranks_project.Padding']
+)
+def test_the_padding_of_a_sampler_is_dropped(job, sampler):
+    settings = evaluation(11)
+    settings['val_dataloader']['sampler'] = dict(type=sampler, shuffle=False)
+    found = job(**settings).run(2).seen()['metrics'][-1]
+    assert (found['census/count'], found['census/in_order']) == (11, 1)

@@ -75,3 +75,11 @@ def test_the_watchdog_names_the_rank_that_is_behind(job, ranks, behind, settings
     assert f'Behind: rank {behind}, at step 7, in hook: Fault.before_train_iter' in done.output(0)
     assert 'in stall' in done.output(behind)
     assert done.seen()['last_iter'] == 2 * 96 // (4 * ranks)
+
+
+@slow
+@pytest.mark.parametrize('failing', [0, 1])
+def test_a_rank_that_waits_for_a_failed_one_ends_as_a_failure_and_no_hang(job, failing):
+    hooks = [*fault('throw', 7, failing), *fault('freeze', 7, 1 - failing)]  # as NCCL would wait
+    failed = job(train_cfg=LONG, hooks=hooks, watchdog=dict(exit=True)).run(2, check=False)
+    assert failed.codes == [1, 1] and f'Rank {failing} has failed' in failed.output(1 - failing)

@@ -57,3 +57,10 @@ def test_more_local_ranks_than_devices_is_an_error(monkeypatch):
     assert launch.choose_device('cuda', 1) == torch.device('cuda', 1)
     with pytest.raises(ConfigError, match='local rank 2 .* has 2 cuda devices.*--nproc-per-node'):
         launch.choose_device('cuda', 2)
+
+
+@pytest.mark.parametrize(('node', 'tasks'), [('1', '7'), ('2', '2')])
+def test_slurm_may_place_ranks_unevenly(node, tasks):
+    given = dict(SLURM_PROCID='9', SLURM_NTASKS='16', SLURM_TASKS_PER_NODE='7(x2),2')
+    found = launch.slurm_environment({**given, 'SLURM_NODEID': node}, None)
+    assert found['LOCAL_WORLD_SIZE'] == tasks

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import nn
 
 from runner_pkg.builders.model import freeze
-from runner_pkg.devices.device import choose_device
 from runner_pkg.distributed import batch_norm, comm, fsdp_plan, launch
 from runner_pkg.distributed.cores import Share, cores_of, quotas
+from runner_pkg.distributed.device import choose_device
 from runner_pkg.errors import ConfigError
 
 
@@ -121,11 +121,14 @@ def test_sync_bn_keeps_frozen_statistics_frozen_and_a_layers_own_forward():
     )
     freeze(model, '0')
     model[1].eval()
+    with pytest.raises(ConfigError, match='cannot convert WithActivation'):
+        batch_norm.synchronised(WithActivation(2), 'torch')
+    model[3].eval()
     for convert in (lambda m: batch_norm.synchronised(m, 'torch'), batch_norm.unsynchronised):
         before = type(model[0])
         model = convert(model)
         assert type(model[0]) is not before and type(model[3]) is WithActivation
-        assert [layer.training for layer in model] == [False, False, True, True]
+        assert [layer.training for layer in model] == [False, False, True, False]
     model.train()(torch.randn(8, 2) + 5)
     assert [bool(layer.running_mean.any()) for layer in model] == [False, True, True, True]
 

@@ -56,12 +56,12 @@ def test_one_of_torchs_samplers_is_divided_among_the_ranks(job):
 
 @pytest.mark.slow
 @pytest.mark.parametrize('divided', [False, True])
-def test_a_stream_that_all_ranks_repeat_is_reported(job, divided):
+def test_a_stream_that_all_ranks_repeat_is_refused(job, divided):
     done = job(
         train_dataloader=dict(dataset=dict(type='PointStream', divided=divided), batch_size=4),
         train_cfg=dict(by_epoch=False, max_iters=3),
-    ).run(2)
-    assert ('every rank began with the same batch' in done.output()) != divided
+    ).run(2, check=divided)
+    assert ('every rank begins with the same batch' in done.output()) != divided
 
 
 @pytest.mark.slow
@@ -116,3 +116,19 @@ def test_files_without_frozen_weights_resume_exactly_on_two_ranks(job, fsdp):
     torch.testing.assert_close(again.seen()['weights'], whole.seen()['weights'], rtol=0, atol=0)
     path = whole.work_dir / ('iter_5.pth/state.pth' if fsdp else 'iter_5.pth')
     assert not [key for key in torch.load(path)['state_dict'] if key == 'blocks.0.0.weight']
+
+
+@pytest.mark.slow
+def test_shards_train_when_one_ranks_first_batch_has_no_label(job):
+    def weights(ranks, size, window, **keys):
+        data = dict(dataset=dict(type='ranks_project.prompts'), batch_size=size, shuffle=False)
+        done = job(
+            model=dict(type='ranks_project.OverTokens'),
+            loss=None,
+            train_dataloader=data,
+            optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.5), accumulative_counts=window),
+            **keys,
+        )
+        return done.run(ranks).seen()['weights']
+
+    torch.testing.assert_close(weights(2, 1, 2, fsdp=True), weights(1, 4, 1), rtol=0, atol=1e-6)

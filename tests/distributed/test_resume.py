@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from runner_pkg.cli import main
+from tests import kit
 
 slow = pytest.mark.slow
 assert_bit_equal = partial(torch.testing.assert_close, rtol=0, atol=0)
@@ -35,6 +36,17 @@ def test_a_resume_is_bit_exact(job, ranks, fsdp, step):
 
 
 @slow
+def test_a_logged_mean_that_reaches_back_before_a_resume_is_over_all_ranks(job):
+    hooks = dict(checkpoint=dict(interval=5, by_epoch=False), logger=dict(interval=4))
+    whole = job(default_hooks=hooks).run(2)
+    resumed = job(default_hooks=hooks).run(2, '--resume', whole.work_dir / 'iter_5.pth')
+    expected, found = (
+        {r['iter']: r['loss'] for r in kit.records(j.work_dir)} for j in (whole, resumed)
+    )
+    assert found[8] == expected[8]
+
+
+@slow
 @pytest.mark.parametrize('fsdp', [None, True])
 def test_a_base_model_with_loader_workers_resumes_bit_exactly(job, fsdp):
     settings = dict(delicate=True, model=dict(type='EngineNet', noisy=True), loss=None, fsdp=fsdp)
@@ -60,10 +72,11 @@ def test_a_checkpoint_that_only_rank_0_sees_reaches_all(job):
     [(2, 3, None), (2, 1, None), (1, 2, None), (2, 3, True), (2, 1, True), (1, 2, True)],
 )
 def test_another_world_size_goes_on_from_the_same_sample(job, before, after, fsdp):
-    settings = dict(delicate=True, fsdp=fsdp, train_cfg=dict(by_epoch=True, max_epochs=1))
+    settings = dict(delicate=True, train_cfg=dict(by_epoch=True, max_epochs=1))
     settings['model'] = dict(type='Net')  # BatchNorm would refuse a last batch of one
-    whole = job(**settings).run(before)
-    resumed = job(**settings).run(after, '--resume', whole.work_dir / 'iter_5.pth')
+    whole = job(**settings, fsdp=fsdp and before > 1).run(before)
+    resumed = job(**settings, fsdp=fsdp and after > 1)
+    resumed.run(after, '--resume', whole.work_dir / 'iter_5.pth')
 
     def order(run, ranks):
         each = [sum(run.seen(rank)['indices'], []) for rank in range(ranks)]

@@ -47,7 +47,7 @@ def test_ranks_skip_together_and_end_as_if_told_also_across_a_kill(job, workers,
         delicate=True, model=dict(type='Rooted', noisy=True), train_dataloader=data, fsdp=fsdp
     )
     found = job(skip_bad=6, **keys).run(2)
-    options = shlex.split(re.search('no setbacks: (.*)', found.output(0))[1])
+    options = shlex.split(re.search('going back: (.*)', found.output(0))[1])
     assert options[1:] == ['skip.samples=[(10,2),(71,9)]', 'skip.steps=[4,7,16,19]']
     assert 'bit-exact' not in found.output()
     told = job(**keys).run(2, *options)

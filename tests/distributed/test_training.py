@@ -61,10 +61,9 @@ def test_model_wrapper_cfg_reaches_the_wrapper(job, model_keys):
 
 
 @pytest.mark.slow
-def test_a_config_with_sync_bn_still_trains_on_the_cpu(job):
-    done = job(model=dict(type='Net', noisy=True), sync_bn='torch').run(2)
-    assert 'sync_bn has no effect on the CPU' in done.output()
-    assert done.seen()['last_iter'] == 24
+def test_sync_bn_on_the_cpu_is_refused(job):
+    done = job(model=dict(type='Net', noisy=True), sync_bn='torch').run(2, check=False)
+    assert all(done.codes) and 'Set sync_bn=False' in done.output()
 
 
 @pytest.mark.parametrize('setting', [True, 'torch'])
@@ -166,3 +165,24 @@ def test_a_tracker_gets_one_run_with_the_mean_loss_of_all_ranks_across_a_resume(
     sent = trackers.WandbFolder(both.work_dir)
     logged = [(each['iter'], pytest.approx(each['loss'])) for each in records]
     assert len(sent.ids) == 1 and sent.curve('train/loss') == logged and len(logged) == 24
+
+
+OWN_OPTIMIZER = """
+import torch
+from ranks_project import Net
+
+torch.manual_seed(0)
+model = Net()
+optim_wrapper = torch.optim.Adagrad(model.parameters(), lr=0.1, initial_accumulator_value=0.5)
+"""
+
+
+@pytest.mark.slow
+def test_fsdp_trains_with_an_optimizer_that_the_script_built(job):
+    ends = []
+    for fsdp in (None, True):
+        made = job(model=None, optim_wrapper=None, fsdp=fsdp)
+        made.config.write_text(made.config.read_text() + OWN_OPTIMIZER)
+        ends.append(made.run(2).seen())
+    torch.testing.assert_close(ends[1]['weights'], ends[0]['weights'])
+    assert ends[1]['sharded'] and ends[1]['losses'][-1] < ends[1]['losses'][0]

@@ -4,11 +4,13 @@ import uuid
 
 import pytest
 import torch
-from mmengine.evaluator import Evaluator
+from mmengine.evaluator import BaseMetric, Evaluator
 from mmengine.logging import MMLogger
 from mmengine.structures import BaseDataElement
 from sklearn.metrics import f1_score, top_k_accuracy_score
+from torch.utils.data import DataLoader
 
+from runner_pkg import Runner
 from runner_pkg.errors import ConfigError, InputError
 from runner_pkg.evaluation import Accuracy, TopN, TorchMetric
 
@@ -174,3 +176,44 @@ def test_a_text_metric_object_gets_lists():
 def test_bad_arguments_are_named(kind, arguments, message):
     with pytest.raises(ConfigError, match=message):
         kind(**arguments)
+
+
+class TokenError(BaseMetric):
+    default_prefix = ''
+
+    def process(self, data_batch, data_samples):
+        for sample in data_samples:
+            self.results += (sample['pred'] - sample['target']).abs().tolist()
+
+    def compute_metrics(self, results):
+        return {'error': sum(results) / len(results), 'tokens': len(results)}
+
+
+class WholeBatches(torch.utils.data.IterableDataset):
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        return iter(self.batches)
+
+    def __len__(self):
+        return len(self.batches)
+
+
+@pytest.mark.parametrize('form', ['samples', 'a list of batches', 'a stream of batches'])
+def test_a_metric_gets_every_result_whatever_the_length_of_the_dataset(tmp_path, form):
+    inputs, target = torch.arange(40.0).view(8, 5), torch.zeros(8, 5)
+    batches = list(zip(inputs.split(4), target.split(4), strict=True))
+    loader = {
+        'samples': DataLoader(list(zip(inputs, target, strict=True)), 4),
+        'a list of batches': DataLoader(batches, None),
+        'a stream of batches': DataLoader(WholeBatches(batches), None),
+    }[form]
+    runner = Runner(
+        torch.nn.Identity(),
+        tmp_path,
+        loss=torch.nn.L1Loss(),
+        val_dataloader=loader,
+        val_evaluator=TokenError(),
+    )
+    assert runner.val() == {'error': 19.5, 'tokens': 40, 'loss': 19.5}

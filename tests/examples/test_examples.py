@@ -15,7 +15,7 @@ from runner_pkg.cli import main
 from runner_pkg.errors import InputError
 from runner_pkg.examples.mnist import MnistDigits
 from runner_pkg.examples.text import TextWindows
-from tests import kit
+from tests import clock, kit
 
 CONFIGS = kit.ROOT / 'configs'
 
@@ -64,14 +64,13 @@ def test_the_language_model_learns(tmp_path):
 
 def test_text_as_users_save_it_gives_the_same_tokens(tmp_path):
     text = 'café au lait\n' * 40
-    forms = [
-        text.encode(),
-        text.replace('\n', '\r\n').encode('utf-8-sig'),
-        gzip.compress(text.encode('utf-16')),
-    ]
-    for data in forms:
+    for data in (text.encode(), text.replace('\n', '\r\n').encode('utf-8-sig')):
         (tmp_path / 'text').write_bytes(data)
         assert bytes(TextWindows(str(tmp_path / 'text')).tokens) == text.encode()[:-64]
+    for data in (text.encode('utf-16'), gzip.compress(text.encode())):
+        (tmp_path / 'text').write_bytes(data)
+        with pytest.raises(InputError, match='Save it as UTF-8, uncompressed'):
+            TextWindows(str(tmp_path / 'text'))
 
 
 def test_folders_of_images_train(tmp_path):
@@ -90,7 +89,9 @@ def test_folders_of_images_train(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize('name', ['video_conv3d.py', 'slow_loader.py'])
+@pytest.mark.parametrize(
+    'name', ['video_conv3d.py', 'slow_loader.py', 'diffusion.py', 'packed_muon.py']
+)
 def test_the_other_configs_pass_a_smoke_run(name, here, capsys):
     assert main(['train', str(CONFIGS / name), '--smoke']) == 0
     assert 'WARNING' not in capsys.readouterr().out
@@ -113,7 +114,8 @@ def test_gpt2_is_fine_tuned_and_hub_weights_load(tmp_path):
     cfg = load_config(CONFIGS / 'finetune_gpt2.py', [f'work_dir={tmp_path}/a'])
     pretrained = Runner.from_cfg(cfg)
     before = pretrained.val()['loss']
-    assert train('finetune_gpt2.py', tmp_path / 'b', *short)[-1]['loss'] < before - 0.1
+    with clock.faked(), clock.costed_operators():
+        assert train('finetune_gpt2.py', tmp_path / 'b', *short)[-1]['loss'] < before - 0.1
     assert (
         json.loads((tmp_path / 'b/diagnosis.json').read_text())['modules'][0]['name'] == 'lm_head'
     )

@@ -6,7 +6,7 @@ import pytest
 import torch
 from mmengine.hooks import CheckpointHook as StockCheckpointHook
 
-from runner_pkg.errors import CheckpointError
+from runner_pkg.errors import CheckpointError, ConfigError
 from runner_pkg.hooks import CheckpointHook
 from tests import kit
 
@@ -49,9 +49,9 @@ def test_nan_is_never_the_best_and_the_best_survives_a_resume(tmp_path):
 
 
 def test_a_metric_that_does_not_exist_lists_those_that_do(tmp_path):
-    runner = kit.train(saving(tmp_path, save_best='accuracy'))
-    assert 'The metrics are: acc, loss.' in kit.log_of(runner)
-    assert kit.checkpoints(tmp_path / 'run') == ['epoch_3.pth']
+    with pytest.raises(ConfigError, match='Write one of: acc, loss.'):
+        kit.train(saving(tmp_path, save_best='accuracy'))
+    assert kit.checkpoints(tmp_path / 'run') == ['iter_5.pth']
 
 
 def test_out_dir_is_written_to_and_resumed_from(tmp_path):

@@ -119,3 +119,20 @@ def test_with_a_loss_it_finds_the_input_in_any_form_of_batch(tmp_path, form):
     runner = kit.train(kit.config(tmp_path, train_dataloader=loader, custom_hooks=hooks))
     points = torch.randn(3, 4)
     torch.testing.assert_close(load(tmp_path / 'model.pt')(points), runner.model.eval()(points))
+
+
+@pytest.mark.parametrize('wrapper', [{}, dict(type='AmpOptimWrapper', dtype='bfloat16')])
+def test_one_part_is_exported_with_the_inputs_of_its_first_call(tmp_path, wrapper):
+    cfg = kit.config(tmp_path, optim_wrapper=dict(wrapper, optimizer=dict(type='SGD', lr=0.1)))
+    runner = kit.train(cfg, dict(type='ExportHook', module='4'))
+    inputs = torch.randn(3, 8)
+    exported = torch.export.load(tmp_path / 'model.pt2').module()
+    torch.testing.assert_close(exported(inputs), runner.model[4](inputs))
+    with pytest.raises(ValueError, match="no part '9'"):
+        kit.train(kit.config(tmp_path), dict(type='ExportHook', module='9'))
+
+
+def test_a_torch_with_no_torchscript_is_refused_before_training(monkeypatch):
+    monkeypatch.delattr(torch.jit, 'trace', raising=False)
+    with pytest.raises(ValueError, match="no TorchScript. Set format='export'"):
+        ExportHook(format='trace')

@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 
 from runner_pkg import Runner
-from tests import kit
+from tests import clock, kit
 
 
 def test_windows_and_epochs_hold_the_means_of_their_steps(tmp_path):
@@ -26,12 +26,11 @@ def test_windows_and_epochs_hold_the_means_of_their_steps(tmp_path):
     assert windows[0]['samples_per_s'] == pytest.approx(4 / windows[0]['time'])
 
 
-def test_the_eta_counts_validations_to_come_and_data_time_leaves_hooks_out(tmp_path):
-    runner, now = Runner.from_cfg(kit.config(tmp_path, watchdog=False)), [0.0]
-    runner.timeline.clock, runner.timeline.since = lambda: now[0], 0.0
+def test_the_eta_counts_validations_to_come_and_data_time_leaves_hooks_out(tmp_path, fake_clock):
+    runner = Runner.from_cfg(kit.config(tmp_path, watchdog=False))
 
     def spend(seconds):
-        return lambda _: now.__setitem__(0, now[0] + seconds)
+        return lambda _: clock.sleep(seconds)
 
     runner.register_custom_hooks(
         [kit.At('before_train_iter', None, spend(1)), kit.At('after_val_iter', None, spend(50))]

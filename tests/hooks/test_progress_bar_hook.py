@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from mmengine.hooks import Hook
+from mmengine.logging import MessageHub
 
 from runner_pkg.errors import ConfigError
 from runner_pkg.hooks import ProgressBarHook, progress_bar_hook
@@ -96,12 +97,13 @@ def test_a_lone_test_shows_its_progress(make_run):
 def test_the_loss_is_read_once_an_interval(make_run, open_terminal, monkeypatch):
     read_at = []
 
-    def note(hub, *_, **__):
-        read_at.append(hub.get_info('iter') + 1)
+    def note(window, *_, all_ranks=True):
+        if not all_ranks:  # the log's own window is over all ranks
+            read_at.append(MessageHub.get_current_instance().get_info('iter') + 1)
         return {}
 
     open_terminal()
-    monkeypatch.setattr(progress_bar_hook, 'train_values', note)
+    monkeypatch.setattr(progress_bar_hook.LogWindow, 'means', note)
     make_run(HOOK).train()
     assert read_at == [3, 6, 9, 12]
 

@@ -29,10 +29,9 @@ def test_a_resume_goes_on_only_for_a_harder_threshold(make_run):
     assert make_run(dict(HOOK, threshold=101), epochs=30, resume=True).train().losses
 
 
-def test_an_unknown_metric_gives_one_warning_with_the_right_name(make_run):
-    run = make_run(dict(HOOK, monitor='val/accuracy/top', threshold=0)).train()
-    [warning] = run.warnings
-    assert "Did you mean 'accuracy/top1'" in warning and len(run.losses) == 12
+def test_an_unknown_metric_is_refused_with_the_right_name(make_run):
+    with pytest.raises(TypeError, match='Write one of: accuracy/top1'):
+        make_run(dict(HOOK, monitor='val/accuracy/top', threshold=0)).train()
 
 
 def test_a_lone_validation_stops_nothing(make_run):

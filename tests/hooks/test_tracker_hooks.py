@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 
 from runner_pkg import ConfigError, Runner
+from runner_pkg.cli.trials.smoke import smoke
 from runner_pkg.config.text import RunConfig
 from runner_pkg.hooks import MLflowHook, WandbHook, tracker_hook
 from runner_pkg.logs.sinks import tracker
 from runner_pkg.logs.trackers.outbox import Entry, Outbox
-from runner_pkg.trials.smoke import smoke
-from tests import kit
+from tests import clock, kit
 
 
 @pytest.fixture(autouse=True)
@@ -165,3 +165,20 @@ def test_a_secret_among_the_tags_is_not_sent(monkeypatch):
     monkeypatch.setattr(tracker, 'SenderProcess', lambda _, to, __: sent.append(to) or ends)
     kit.train(kit.config('run'), MLflowHook(tags=dict(token='hunter2', team='vision')))
     assert sent[0].options['tags'] == dict(token='***', team='vision')
+
+
+def test_no_text_of_a_slow_or_a_failing_line_is_sent(fake_clock):
+    def slow(runner):
+        clock.sleep(len('madeUpText') / (100 * (runner.iter < 12)))
+
+    cfg = kit.config('run', custom_hooks=[dict(type='runner_pkg.WandbHook', report=True)])
+    with pytest.raises(ZeroDivisionError):
+        kit.train(cfg, kit.At('after_train_iter', None, slow))
+    assert all(
+        'madeUpText' in Path(f'run/{name}.json').read_text() for name in ('failure', 'diagnosis')
+    )
+    (outbox,) = Outbox.all_in(Path('run'))
+    places = {k: v for entry, _ in outbox.entries() if entry for k, v in entry.files.items()}
+    assert places.keys() == {'config.py', 'diagnosis.json', 'failure.json', 'report.html'}
+    sent = [outbox.path.read_text(), *(Path('run', place).read_text() for place in places.values())]
+    assert not any('madeUpText' in text for text in sent) and 'test_tracker_hooks.py:' in sent[0]

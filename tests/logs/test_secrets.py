@@ -2,6 +2,7 @@ import re
 from functools import partial
 
 import pytest
+import torch
 
 from runner_pkg.logs.redact import redact, redact_command, redact_text
 from tests import kit
@@ -58,3 +59,46 @@ def test_ordinary_settings_stay_and_commands_are_masked():
         'secrets.x=***',
         'https://***@localhost/?sig=***',
     ]
+
+
+ROWS = [{'text': f'Record Z{n:02}q', 'label': n % 2} for n in range(8)]
+
+
+def lengths(rows):
+    inputs = torch.tensor([[float(len(row['text']))] * 4 for row in rows])
+    return inputs, torch.tensor([row['label'] for row in rows])
+
+
+def rows_of(rows=None, texts=()):
+    return rows or [{'text': text, 'label': 0} for text in texts]
+
+
+@pytest.mark.parametrize(
+    'dataset, helpers, in_config_py',
+    [
+        (ROWS, {}, False),
+        (tuple(ROWS), {}, False),
+        (dict(type='torch.utils.data.ConcatDataset', datasets=[ROWS[:4], ROWS[4:]]), {}, False),
+        (dict(type=rows_of, rows=ROWS), {}, False),
+        (dict(type=rows_of, texts=[row['text'] for row in ROWS]), {}, True),
+        (ROWS[:4], {'splits': {'all': ROWS}}, False),
+    ],
+)
+def test_no_sample_of_a_config_reaches_a_checkpoint_or_run_json(
+    tmp_path, dataset, helpers, in_config_py
+):
+    loader = dict(dataset=dataset, batch_size=4, collate_fn=lengths)
+    kit.train(kit.config(tmp_path, train_dataloader=loader, **helpers))
+    files = [path for path in tmp_path.rglob('*') if path.is_file()]
+    leaks = {path.name for path in files if b'Record Z' in path.read_bytes()}
+    assert leaks == ({'config.py'} if in_config_py else set())
+
+
+def test_a_resume_still_sees_that_such_a_list_has_changed(tmp_path):
+    def config(texts, epochs):
+        loader = dict(dataset=dict(type=rows_of, texts=texts), batch_size=2, collate_fn=lengths)
+        return kit.config(tmp_path, train_dataloader=loader, train_cfg=dict(max_epochs=epochs))
+
+    kit.train(config(['a', 'b'], 1))
+    resumed = kit.train(config(['b', 'a'], 2), resume=True)
+    assert "train_dataloader.dataset.texts: '<list of 2" in kit.log_of(resumed)

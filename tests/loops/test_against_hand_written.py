@@ -113,7 +113,7 @@ def test_any_mix_ends_with_the_weights_of_joined_batches(
         loss=LOSSES[loss](),
         train_dataloader=loaders[loader],
         optim_wrapper=dict(optimizer=SGD, accumulative_counts=counts, clip_grad=dict(max_norm=0.4)),
-        param_scheduler=scheduler and dict(type=scheduler[0], **scheduler[1]),
+        param_scheduler=scheduler and dict(type=scheduler[0], by_epoch=False, **scheduler[1]),
         train_cfg=dict(max_epochs=2),
     )
     kit.train(cfg, kit.At('after_train_iter', stop - 1, lambda runner: runner.halt('', save=True)))
@@ -188,13 +188,13 @@ def test_a_batch_with_time_first_is_weighed_by_its_samples(tmp_path):
 class Distilling(nn.Module):
     def __init__(self):
         super().__init__()
-        self.teacher, self.student = kit.net().eval().requires_grad_(False), kit.net().eval()
+        self.teacher, self.student = kit.net().eval().requires_grad_(False), kit.net()
 
     def forward(self, points):
         return self.student(points) + self.teacher(points)
 
 
-def test_a_frozen_teacher_stays_in_eval_mode_and_a_student_that_arrived_so_trains(tmp_path):
+def test_a_frozen_teacher_stays_in_eval_mode_after_a_validation(tmp_path):
     runner = Runner.from_cfg(kit.config(tmp_path, model=dict(type=Distilling)))
     runner.val()
     model = runner.train()
@@ -212,12 +212,11 @@ def test_a_teacher_stays_in_eval_mode_however_it_was_frozen(tmp_path, how):
     assert not any(layer.training for layer in model.teacher.modules()) and model.student.training
 
 
-def test_a_part_that_leaves_eval_mode_is_named(tmp_path):
+def test_a_teacher_that_was_only_put_in_eval_mode_stays_so(tmp_path):
     model = Distilling()
-    model.student.train()
     model.teacher.requires_grad_(True)
     log = kit.log_of(kit.train(kit.config(tmp_path, model=model)))
-    assert 'WARNING: Put in training mode, since it has parameters to train: teacher.' in log
+    assert model.teacher[1].num_batches_tracked == 0 and 'WARNING' not in log
 
 
 class Terms(nn.Linear):
@@ -229,14 +228,11 @@ class Terms(nn.Linear):
         return {name: 0 * self.bias.sum() + value for value, name in enumerate(self.names, 1)}
 
 
-@pytest.mark.parametrize(
-    ('names', 'loss', 'warns'),
-    [(['fit_loss', 'kl'], 1, True), (['fit_loss', 'kl', 'total_loss'], 3, False)],
-)
-def test_no_term_is_dropped_in_silence_or_counted_twice(tmp_path, names, loss, warns):
-    log = kit.log_of(kit.train(plain(tmp_path, Terms(names), loss=None)))
-    assert kit.records(tmp_path, 'train')[0]['loss'] == loss
-    assert ('not minimised: kl' in log) == warns
+def test_no_term_is_dropped_in_silence_or_counted_twice(tmp_path):
+    with pytest.raises(ConfigError, match='kl has a gradient'):
+        kit.train(plain(tmp_path, Terms(['fit_loss', 'kl']), loss=None))
+    kit.train(plain(tmp_path, Terms(['fit_loss', 'kl', 'total_loss']), loss=None))
+    assert kit.records(tmp_path, 'train')[0]['loss'] == 3
 
 
 def by_hand(model, optimizer, loss_of, epochs=3):
@@ -311,6 +307,34 @@ def test_a_scheduler_object_steps_by_epoch_and_a_plateau_by_validation(tmp_path)
     cfg.update(val_evaluator=dict(type=kit.Scripted, scores=[1, 2, 0]))
     kit.train(cfg, param_scheduler=[halving, plateau])
     assert [record['lr'] for record in kit.records(tmp_path)[::5]] == pytest.approx([1, 0.5, 0.025])
+
+
+@pytest.mark.parametrize('as_object', [False, True])
+def test_a_scheduler_that_can_count_epochs_or_updates_is_refused_until_told(tmp_path, as_object):
+    model = kit.net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    given = dict(type=lr_scheduler.StepLR, step_size=2)
+    if as_object:
+        given = lr_scheduler.StepLR(optimizer, 2)
+    cfg = kit.config(tmp_path, model=model, optim_wrapper=optimizer)
+    with pytest.raises(ConfigError, match='param_scheduler: StepLR can count.*by_epoch=True'):
+        kit.train(cfg, param_scheduler=given)
+    assert model[0].weight.grad is None
+    told = dict(scheduler=given) if as_object else given
+    kit.train(cfg, param_scheduler=dict(told, by_epoch=True))
+    assert optimizer.param_groups[0]['lr'] == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize(
+    'by_epoch, scheduler',
+    [
+        (True, dict(type=lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=15)),
+        (False, dict(type=lr_scheduler.StepLR, step_size=2)),
+    ],
+)
+def test_a_scheduler_with_one_reading_steps_after_each_update(tmp_path, by_epoch, scheduler):
+    runner = kit.train(kit.config(tmp_path, by_epoch=by_epoch, param_scheduler=scheduler))
+    assert runner.param_schedulers[0].scheduler.last_epoch == 15
 
 
 def test_set_epoch_reaches_a_dataset_inside_a_subset_and_a_batch_sampler(tmp_path):

@@ -60,12 +60,13 @@ def test_an_output_of_many_fields_is_split_by_sample(tmp_path, pack, expected):
 
 
 def test_lines_are_on_the_disk_as_they_come_and_no_file_is_replaced(tmp_path):
-    path, seen = tmp_path / 'out/scores.jsonl', []
-    model = Net(lambda scores: seen.append(len(lines_of(path))) or scores)
+    path, partial, seen = tmp_path / 'out/scores.jsonl', tmp_path / 'out/scores.jsonl.partial', []
+    model = Net(lambda scores: seen.append(len(lines_of(partial))) or scores)
     runner = Runner(model, tmp_path, device='cpu', predict_dataloader=DataLoader(POINTS, 3))
-    assert runner.predict(output=path) == path and seen == [0, 3, 6]
+    assert runner.predict(output=path) == path and seen == [0, 3, 6] and not partial.exists()
     with pytest.raises(InputError, match='scores.jsonl exists'):
         runner.predict(output=path)
+    partial.touch()  # for the model above
     assert runner.predict() != runner.predict()
 
 
@@ -122,4 +123,29 @@ def test_what_cannot_be_told_apart_is_refused_or_warned_of(tmp_path):
         Runner(Net(lambda s: [s, s]), tmp_path, device='cpu').predict(DataLoader(POINTS, 2))
     runner = Runner(Net(lambda s: {'a': s, 'state': s.new_ones(4, len(s))}), tmp_path, device='cpu')
     runner.predict(DataLoader(POINTS, 4, shuffle=True))
-    assert "['state'] has no row" in kit.log_of(runner) and 'shuffles' in kit.log_of(runner)
+    assert "['state'] has no row" in kit.log_of(runner)
+
+
+@pytest.mark.parametrize(
+    'options',
+    [
+        dict(batch_size=3, shuffle=True, drop_last=True),
+        dict(batch_sampler=[[6, 2], [5, 0, 1], [4, 3]]),
+    ],
+)
+def test_a_loader_that_was_made_for_training_is_read_whole_and_in_order(tmp_path, options):
+    runner = Runner(nn.Identity(), tmp_path, device='cpu')
+    lines = lines_of(runner.predict(DataLoader(torch.arange(7.0)[:, None], **options)))
+    assert lines == [{'index': index, 'pred': [index]} for index in range(7)]
+
+
+def test_a_prediction_that_fails_leaves_no_file_under_the_final_name(tmp_path):
+    def batches():
+        yield torch.ones(2, 1)
+        raise kit.Crash
+
+    runner = Runner(nn.Identity(), tmp_path, device='cpu')
+    with pytest.raises(kit.Crash):
+        runner.predict(batches(), tmp_path / 'scores.jsonl')
+    assert [path.name for path in tmp_path.glob('scores*')] == ['scores.jsonl.partial']
+    assert len(lines_of(runner.predict([torch.ones(3, 1)], tmp_path / 'scores.jsonl'))) == 3

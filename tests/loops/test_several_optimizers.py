@@ -44,7 +44,7 @@ def runner_of(folder, **settings):
 
 
 def test_it_ends_with_the_weights_of_the_hand_written_loop(tmp_path):
-    halving = dict(type='torch.optim.lr_scheduler.ExponentialLR', gamma=0.5)
+    halving = dict(type='torch.optim.lr_scheduler.ExponentialLR', gamma=0.5, by_epoch=False)
     runner = runner_of(tmp_path, param_scheduler=dict(generator=halving), custom_hooks=[Reseed()])
     trained, model = runner.train(), pair()
     judge = model.discriminator

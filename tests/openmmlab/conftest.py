@@ -33,7 +33,8 @@ class Lab:
         return self.install / package / '.mim' / name
 
     def start(self, script, *words, **streams):
-        paths = [*self.first, self.install, HERE / 'scripts', ROOT]
+        # ROOT goes first, since one of those packages installs a `tests` of its own.
+        paths = [ROOT, *self.first, self.install, HERE / 'scripts']
         env = {**os.environ, 'PYTHONPATH': os.pathsep.join(map(str, paths)), 'OMP_NUM_THREADS': '1'}
         env['HF_HUB_OFFLINE'] = '1'
         command = [sys.executable, HERE / 'scripts/shimmed.py', script, *words]

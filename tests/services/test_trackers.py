@@ -5,15 +5,18 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock, PropertyMock
 from uuid import uuid4
 
 import pytest
+import torch
 from mmengine.evaluator import BaseMetric
 
 from runner_pkg import ConfigError, Runner
 from runner_pkg.cli import main
 from runner_pkg.hooks import Hook, WandbHook
-from runner_pkg.logs.trackers.outbox import Outbox
+from runner_pkg.logs.trackers.outbox import Entry, Outbox, Target
 from tests import kit
 from tests.services import trackers
 from tests.services.servers import Link, wait_for
@@ -113,7 +116,7 @@ def test_one_run_goes_on_across_a_kill_an_error_and_a_later_test(mlflow, here):
         'import json, signal, sys; from tests import kit; '
         'from tests.services.test_trackers import config; '
         "cfg = config('run', *json.loads(sys.argv[1]), resume=True); "
-        "kit.train(cfg, kit.At('before_train_iter', 8, lambda r: r._checkpoints.saver.wait()), "
+        "kit.train(cfg, kit.At('before_train_iter', 8, lambda r: r.checkpointer.saver.wait()), "
         "kit.signal_at('before_train_iter', 8, signal.SIGKILL, group=True))"
     )
     killed = subprocess.run(
@@ -161,6 +164,28 @@ def test_one_run_goes_on_across_a_kill_an_error_and_a_later_test(mlflow, here):
     for folder in ('run/wandb', 'run/.runner_pkg'):
         sent += [each.read_bytes() for each in Path(folder).rglob('*') if each.is_file()]
     assert not any(SECRET.encode() in each for each in sent)
+
+
+def test_what_is_logged_by_name_arrives_once_across_a_crash(mlflow, here):
+    class Logs(Hook):
+        def after_train_epoch(self, runner):
+            runner.log('per_epoch', runner.epoch)
+            runner.log_image('some/picture', torch.ones(3, 2, 2))
+            runner.log_text('note', '<b>')
+            runner.log_table('rows', dict(a=[1, 'b']))
+
+    cfg = config('out', mlflow.hook(), wandb_hook(), resume=True, hparams=dict(width=3))
+    cfg['default_hooks']['checkpoint'].update(by_epoch=False, interval=4)
+    with pytest.raises(kit.Crash):
+        kit.train(cfg, Logs(), kit.crash_at(11))
+    kit.train(cfg, Logs())
+    wandb, files = trackers.WandbFolder(here), mlflow.files(here / 'files')
+    assert mlflow.curve('per_epoch') == wandb.curve('per_epoch') == [(5, 0), (10, 1), (15, 2)]
+    assert mlflow.run.data.params['hparams.width'] == '3' and wandb.config['hparams.width'] == 3
+    assert len([name for name in files if name.startswith('media/')]) == 9
+    assert json.loads(files['media/rows/step_5.json']) == dict(columns=['a'], data=[[1], ['b']])
+    for name, kind in (('some/picture', 'image'), ('note', 'html'), ('rows', 'table')):
+        assert wandb.curve(f'{name}._type') == [(step, f'{kind}-file') for step in (5, 10, 15)]
 
 
 def test_names_that_mlflow_refuses_never_share_a_curve(mlflow):
@@ -255,3 +280,21 @@ def test_mmengines_back_ends_go_on_in_a_test_and_keep_the_phases_apart(mlflow, h
     staged = [each for each in (here / 'wandb_home').rglob('*') if each.is_file()]
     assert 'script.py' in wandb.artifacts
     assert not any(SECRET.encode() in each.read_bytes() for each in staged)
+
+
+def test_mlflows_experiment_may_be_given_by_its_id(mlflow, monkeypatch):
+    monkeypatch.setenv('MLFLOW_EXPERIMENT_ID', mlflow.client.create_experiment(mlflow.name))
+    kit.train(kit.config('run', custom_hooks=[mlflow.hook(experiment=None)]))
+    assert mlflow.curve('train/loss') == logged('run', 'train', 'loss')
+
+
+def test_wandbs_shared_mode_numbers_the_rows_itself(monkeypatch, here):
+    """It needs a server, so the run is a double with the rules of W&B's own."""
+    from runner_pkg.logs.trackers import wandb_client
+
+    run = MagicMock(resumed=False, settings=SimpleNamespace(mode='shared'))
+    type(run).step = PropertyMock(side_effect=RuntimeError('not in shared mode'))
+    monkeypatch.setattr(wandb_client.wandb, 'init', lambda **_: run)
+    client = wandb_client.WandbRun(Target(tracker='wandb', run_id='a', options={}, cwd='.'), here)
+    client.records([Entry('train', 5, {'train/loss': 1.0})])
+    run.log.assert_called_once_with({'train/loss': 1.0, 'global_step': 5}, step=None)

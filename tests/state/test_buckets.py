@@ -80,14 +80,20 @@ def test_training_goes_on_through_an_outage_and_pruned_files_are_never_sent(
     assert 'ConnectionError: down. Trying again' in kit.log_of(runner)
 
 
-def test_what_could_not_be_sent_stays_on_the_disk_and_a_resume_sends_it(tmp_path, url, monkeypatch):
+@pytest.mark.parametrize('error', [PermissionError('expired'), OSError('Forbidden: b/run/o')])
+def test_what_could_not_be_sent_stays_on_the_disk_and_a_resume_sends_it(
+    tmp_path, url, monkeypatch, error
+):
     def refuse(*_):
-        raise PermissionError('expired')
+        raise error  # the second is how gcsfs gives a 403
+
+    monkeypatch.setattr(remote, 'WRITE_PATIENCE_S', 1.0)
 
     cfg = config(tmp_path, url, background=False)
     with monkeypatch.context() as patch, pytest.raises(CheckpointError, match='local copy is'):
         patch.setattr(clients.Bucket, 'upload', refuse)
         kit.train(cfg)
+    assert 'Trying again' not in next(tmp_path.rglob('2*.log')).read_text()
     assert f'{url}/run/iter_2.pth after step 2' in kit.log_of(kit.train(cfg, resume=True))
 
 

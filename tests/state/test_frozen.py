@@ -70,7 +70,8 @@ def test_other_frozen_weights_are_refused(tmp_path, base):
 
 
 def test_it_says_when_nothing_is_frozen(tmp_path):
-    assert 'does nothing' in kit.log_of(kit.train(kit.config(tmp_path, save_frozen=False)))
+    with pytest.raises(ValueError, match='no parameter is frozen'):
+        kit.train(kit.config(tmp_path, save_frozen=False))
 
 
 @pytest.mark.parametrize('dtype', [torch.float32, torch.bfloat16, torch.float64, torch.int8])

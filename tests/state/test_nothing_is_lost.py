@@ -12,11 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner_pkg.cli import main
+from runner_pkg.cli.trials.processes import Trial
+from runner_pkg.cli.trials.smoke import smoke
 from runner_pkg.data.batches import digest_of
-from runner_pkg.errors import CheckpointError
+from runner_pkg.errors import CheckpointError, ConfigError
 from runner_pkg.state import reading
-from runner_pkg.trials.processes import Trial
-from runner_pkg.trials.smoke import smoke
 from tests import kit
 
 
@@ -48,7 +48,7 @@ def test_every_model_stays_reachable(tmp_path_factory, commands):
         cfg['loss']['label_smoothing'] = number / 10  # so that no run repeats another's weights
         files = {'older': [*folder.glob('[em]*_1.p*')], 'best': [*folder.glob('best_*')]}
         resume = str(files[command][0]) if files.get(command) else command == 'resume'
-        with suppress(kit.Crash):
+        with suppress(kit.Crash, ConfigError):  # a finished run refuses another config
             if command == 'smoke':
                 smoke(kit.Runner.from_cfg(cfg).cfg)
             else:
@@ -85,7 +85,7 @@ def test_two_hooks_each_keep_their_best_model(tmp_path):
 
 
 def test_a_finished_run_leaves_its_last_checkpoint(tmp_path):
-    cfg = kit.config(tmp_path, val_dataloader=None, val_evaluator=None)
+    cfg = kit.config(tmp_path, train_cfg=dict(max_epochs=3, val_begin=9))
     cfg['default_hooks']['checkpoint']['phases'] = 'val'
     runner = kit.train(cfg)
     assert list(models(tmp_path)) == [digest_of(runner.model.state_dict())]
@@ -173,7 +173,7 @@ def with_a_full_disk(cfg):
     def fill(runner):
         full = os.open('/dev/full', os.O_WRONLY)
         (logging,) = (each for each in runner.hooks if type(each).__name__ == 'LoggerHook')
-        for file in (runner.logger.file.stream, logging._sink._file):
+        for file in (runner.logger.file.stream, logging._json_lines._file):
             os.dup2(full, file.fileno())
 
     return kit.train(cfg, kit.At('before_train_iter', 3, fill)).iter

@@ -109,10 +109,15 @@ def test_no_skipped_sample_is_read(tmp_path, sampler):
         kit.train(cfg, kit.crash_at(13))
     kit.Points.reads = 0
     kit.train(cfg, resume=True)
-    assert kit.Points.reads == 2 * 4
+    assert kit.Points.reads == 2 * 4 + 4  # and the run's first batch, to check the data
 
 
 class Batches(Hook):
+    """What this process has seen."""
+
+    def state_dict(self):
+        return None
+
     def __init__(self):
         self.seen = []
 
@@ -154,17 +159,15 @@ class Remembering(Endless):
         self.at = state['at']
 
 
-@pytest.mark.parametrize(
-    'dataset, workers, exact', [(Endless, 0, False), (Remembering, 0, True), (Remembering, 1, True)]
-)
-def test_an_iterable_dataset_resumes_exactly_if_it_has_state(tmp_path, dataset, workers, exact):
+@pytest.mark.parametrize('dataset, workers', [(Endless, 0), (Remembering, 0), (Remembering, 1)])
+def test_an_iterable_dataset_resumes_exactly(tmp_path, dataset, workers):
     loader = dict(dataset=dict(type=dataset), batch_size=4, num_workers=workers)
     whole, parts = (
         kit.config(tmp_path / n, by_epoch=False, every=1, train_dataloader=loader) for n in 'ab'
     )
     resumed = interrupted(parts, 8)
-    assert (kit.weights(resumed) == kit.weights(kit.train(whole))) == exact
-    assert ('has no state_dict()' in kit.log_of(resumed)) != exact
+    assert kit.weights(resumed) == kit.weights(kit.train(whole))
+    assert 'WARNING' not in kit.log_of(resumed)
 
 
 class Stateful(Hook):
@@ -301,7 +304,7 @@ def test_schedulers_of_another_kind_are_run_forward(tmp_path):
         kit.train(cfg, kit.crash_at(7))
     runner = kit.train(cfg, resume=True, param_scheduler=dict(type='StepLR', step_size=1))
     assert [kit.records(tmp_path)[at]['lr'] for at in (5, 10)] == pytest.approx([1e-3, 1e-4])
-    assert 'schedulers are of other kinds' in kit.log_of(runner)
+    assert 'lr is 0.001, and was 0.0075' in kit.log_of(runner)
 
 
 def test_another_kind_of_optimizer_is_refused(tmp_path):

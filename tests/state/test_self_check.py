@@ -3,6 +3,7 @@
 import os
 import random
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,11 +11,11 @@ import torch
 from torch import nn
 
 from runner_pkg import Runner
-from runner_pkg.engine.journaling import as_number
 from runner_pkg.errors import RunError
 from runner_pkg.hooks import Hook
 from runner_pkg.logs import journal
-from tests import kit
+from runner_pkg.recovery.journaling import as_number
+from tests import clock, kit
 
 
 def resumed(cfg, step, *hooks, make=None, **keys):
@@ -56,6 +57,37 @@ def test_steps_after_a_clean_stop_are_compared_too_but_not_those_of_another_conf
     assert 'Steps 7 to 8 ran again, and matched' in log and 'bit-exact' not in log
 
 
+def test_quick_steps_share_a_write_to_the_journal_and_none_is_lost(tmp_path, fake_clock):
+    on_disk = {}
+
+    def look(runner):
+        on_disk[runner.iter] = len(journal.Journal.read(Path(runner.log_dir)).entries)
+        clock.sleep(0.0075)
+
+    cfg = kit.config(tmp_path, by_epoch=False, every=50, train_cfg=dict(max_iters=100))
+    runner = kit.train(cfg, kit.At('before_train_iter', None, look))
+    lag = {step: step - count for step, count in on_disk.items()}
+    assert max(lag.values()) == 2
+    assert not any(lag[step] for step in (*range(33), *range(51, 83)))  # after a start or a save
+    losses = journal.losses_in([Path(runner.log_dir)])
+    assert losses == {record['iter']: record['loss'] for record in kit.records(tmp_path)}
+
+
+def test_steps_that_have_no_digest_still_match_after_a_resume(tmp_path, fake_clock):
+    cfg = kit.config(tmp_path, by_epoch=False, every=50, train_cfg=dict(max_iters=100))
+    with pytest.raises(kit.Crash):
+        kit.train(cfg, kit.crash_at(95), explain=False)
+    assert 'Steps 51 to 95 ran again, and matched' in kit.log_of(kit.train(cfg, resume=True))
+
+
+def test_the_steps_of_the_run_before_last_are_compared_too(tmp_path):
+    cfg = kit.config(tmp_path, by_epoch=False, every=8)
+    with pytest.raises(kit.Crash):
+        kit.train(cfg, kit.crash_at(14), explain=False)
+    kit.train(cfg, kit.At('after_train_iter', 9, lambda r: r.halt('', save=True)), resume=True)
+    assert 'Steps 11 to 14 ran again, and matched' in kit.log_of(kit.train(cfg, resume=True))
+
+
 def test_the_journal_keeps_the_newest_steps_and_survives_damage(tmp_path):
     file = journal.JournalFile(tmp_path, 'abc')
     for step in (1, 2, journal.SLOTS + 1):
@@ -95,10 +127,10 @@ class SetsUpOnce(Hook):
             runner.train_dataloader.dataset.transform, self.done = torch.neg, True
 
 
-def test_a_hooks_flag_is_named_and_not_restored(tmp_path):
+def test_a_flag_stays_as_built_if_what_it_stands_for_must_be_set_up_again(tmp_path):
     runner = resumed(kit.config(tmp_path / 'a', every=1), 8, make=lambda: [SetsUpOnce()])
     assert kit.weights(runner) == kit.weights(kit.train(kit.config(tmp_path / 'b'), SetsUpOnce()))
-    assert 'SetsUpOnce.done' in kit.log_of(runner) and 'not bit-exact' not in kit.log_of(runner)
+    assert 'bit-exact' not in kit.log_of(runner)
 
 
 class Varied(nn.Linear):
@@ -122,7 +154,8 @@ def test_what_changed_is_restored_in_its_type_and_the_config_keeps_the_rest(tmp_
     )
     cfg = kit.config(tmp_path, model=dict(type=Varied), val_dataloader=None, val_evaluator=None)
     resumed(cfg, 6, look, model=dict(type=Varied, gain=2.0))
-    assert (seen['gain'], seen['a'], seen['began'], seen['api_token']) == (2.0, 5, 0.5, '')
+    assert (seen['gain'], seen['a'], seen['api_token']) == (2.0, 5, '')
+    assert seen['began'] > (tmp_path / 'epoch_1.pth').stat().st_mtime  # a reading of this process
     assert type(seen['rate']) is np.float32 and seen['rate'] == pytest.approx(0.9**5)
     assert b'T0KEN' not in (tmp_path / 'epoch_3.pth').read_bytes()
 
@@ -157,11 +190,12 @@ class AddsALayer(Hook):
 
 
 @pytest.mark.parametrize('always', [True, False])
-def test_a_layer_that_training_added_is_loaded_once_it_is_back_or_else_named(tmp_path, always):
+def test_a_layer_that_training_added_is_back_whether_or_not_the_hook_would_add_it_again(
+    tmp_path, always
+):
     runner = resumed(kit.config(tmp_path / 'a', every=1), 12, make=lambda: [AddsALayer(always)])
     whole = kit.train(kit.config(tmp_path / 'b'), AddsALayer(always))
-    assert (kit.weights(runner) == kit.weights(whole)) == always
-    assert ('not bit-exact: training added 5.weight' in kit.log_of(runner)) != always
+    assert kit.weights(runner) == kit.weights(whole) and 'bit-exact' not in kit.log_of(runner)
 
 
 def test_a_model_whose_buffer_grew_tests_its_own_checkpoint(tmp_path):

@@ -51,7 +51,10 @@ def test_a_head_of_another_shape_stays_fresh_and_is_reported(tmp_path):
     state = {**kit.net().state_dict(), '4.weight': torch.zeros(9, 8), 'extra': torch.zeros(1)}
     del state['0.bias']
     torch.save(state, tmp_path / 'other.pt')
-    runner = loaded(tmp_path, tmp_path / 'other.pt')
+    with pytest.raises(InputError, match='does not fit the model'):
+        loaded(tmp_path, tmp_path / 'other.pt')
+    keys = dict(load_from=tmp_path / 'other.pt', train_cfg=dict(max_epochs=0))
+    runner = kit.train(kit.config(tmp_path / 'run', **keys))
     assert torch.equal(runner.model[0].weight, state['0.weight']) and runner.model[4].weight.any()
     for note in (
         'missing from the file: 0.bias',
@@ -168,8 +171,10 @@ def test_a_url_is_fetched_again_only_when_its_file_has_changed(tmp_path, monkeyp
             assert_loads(tmp_path, url, expected, Twin())
         path.unlink()
         runner = Runner(Twin(), tmp_path / 'later', device='cpu')
-        runner.load_checkpoint(url)
+        with pytest.raises(InputError, match='404'):
+            runner.load_checkpoint(url)
         server.shutdown()
+    runner.load_checkpoint(url)
     assert runner.model.gamma.equal(second.gamma) and 'an earlier download' in kit.log_of(runner)
 
 

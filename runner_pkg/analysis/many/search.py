@@ -8,12 +8,12 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from runner_pkg.analysis.run import leads_to, state_of
+from runner_pkg.analysis.timeline import FORMAT
 from runner_pkg.config.diff import flatten, value_of
 from runner_pkg.errors import InputError
-from runner_pkg.filesystem.files import read_json
+from runner_pkg.files import read_json
 from runner_pkg.logs.run_info import RunInfo
 from runner_pkg.logs.sinks.json_lines import NAME
-from runner_pkg.timeline.record import FORMAT
 
 MAX_DEPTH = 5  # of a work_dir; its run folders are one deeper
 # The rest is large, and a thousand copies of it would keep the garbage collector busy.

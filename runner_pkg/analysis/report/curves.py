@@ -9,7 +9,13 @@ from runner_pkg.analysis.report.markup import Html, note, section, tag
 from runner_pkg.logs.names import is_rate, own_keys
 
 MAX_CHARTS = 24
-_KINDS = {'train': 'training', 'epoch': 'epoch mean', 'val': 'validation', 'test': 'test'}
+_KINDS = {
+    'train': 'training',
+    'epoch': 'epoch mean',
+    'val': 'validation',
+    'test': 'test',
+    'log': 'logged',
+}
 _DRAWABLE = 1e300  # beyond this, the sums and differences that a chart takes overflow
 
 

@@ -14,7 +14,7 @@ class Html(str):
 _META = Html(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     '<meta http-equiv="Content-Security-Policy" '
-    "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+    "content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">"
 )
 
 
@@ -29,6 +29,11 @@ def tag(name: str, *children: str, **attributes: object) -> Html:
         for key, value in attributes.items()
     )
     return Html(f'<{name}{pairs}>{join(children)}</{name}>')
+
+
+def beginning() -> bytes:
+    """Of every page of ours."""
+    return f'<!doctype html><html lang="en"><head>{_META}'.partition('content="default')[0].encode()
 
 
 def document(title: str, *parts: str) -> str:

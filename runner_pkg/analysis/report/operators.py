@@ -14,7 +14,7 @@ from runner_pkg.analysis.report.markup import (
 )
 from runner_pkg.analysis.traces.text import shorten
 from runner_pkg.errors import InputError
-from runner_pkg.filesystem.files import PRIVATE_DIR
+from runner_pkg.files import PRIVATE_DIR
 
 MAX_ROWS = 12
 LAST_PROFILE = Path(PRIVATE_DIR, 'last_profile.gz')

@@ -6,6 +6,7 @@ from runner_pkg.analysis.report import lines, times
 from runner_pkg.analysis.report.curves import curves
 from runner_pkg.analysis.report.failure import failure
 from runner_pkg.analysis.report.markup import Html, document, duration, note, section, tag
+from runner_pkg.analysis.report.media import samples
 from runner_pkg.analysis.report.operators import operators
 from runner_pkg.analysis.report.restarts import restarts
 from runner_pkg.analysis.restarts import whole_run
@@ -13,12 +14,13 @@ from runner_pkg.analysis.run import Run
 from runner_pkg.logs.failure import Failure
 
 
-def render(run: Run, found: Diagnosis) -> str:
+def render(run: Run, found: Diagnosis, failed: Failure | None = None) -> str:
+    """`failed` stands in for the failure that the run has saved."""
     name = (run.info.name if run.info else '') or run.folder.resolve().name
     return document(
         name,
         _heading(name, run, found),
-        failure(Failure.read(run.folder)),
+        failure(failed or Failure.read(run.folder)),
         _findings(found),
         restarts(whole_run(run)),
         times.phases(found),
@@ -26,6 +28,7 @@ def render(run: Run, found: Diagnosis) -> str:
         lines.device(found),
         times.over_the_run(run),
         Html('') if run.ranks[0].facts.script else curves(run.records()),
+        samples(run.media()),
         times.layers(found),
         operators(run.folder, script=run.ranks[0].facts.script),
         times.ranks(run),

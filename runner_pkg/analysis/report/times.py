@@ -16,9 +16,9 @@ from runner_pkg.analysis.report.markup import (
     tag,
 )
 from runner_pkg.analysis.run import Run
+from runner_pkg.analysis.timeline import RankTimeline
 from runner_pkg.analysis.trends import data_waits, step_times
-from runner_pkg.timeline.record import RankTimeline
-from runner_pkg.timeline.recorder import HOOK
+from runner_pkg.timer import HOOK
 
 MAX_LAYERS = 10
 MAX_RANK_BARS = 8

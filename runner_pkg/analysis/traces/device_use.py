@@ -13,7 +13,8 @@ from runner_pkg.analysis.traces.trace import Ints, Trace
 MAX_WAITS = 2000  # only the longest are traced to their operator and line
 _SYNC = re.compile(r'(Stream|Device|Event|Ctx)Synchronize|^(cuda|hip)Memcpy(WithStream)?$')
 _HALF = re.compile(r'(?i)fp16|bf16|f16|half|bfloat|hgemm|h\d{3,}gemm')
-_HAS_TF32 = re.compile(r'ampere|sm_?(8|9|10|12)\d')
+_HAS_TF32 = re.compile(r'ampere|(sm_?|cutlass_)(8|9|10|12)\d')
+_PLAIN_FLOAT32 = re.compile(r'^(?!.*tf32).*(sgemm|gemm_f32f32)')
 # As in `train.py(31): step`. torch shortens the paths of installed packages.
 _PYTHON = re.compile(r'(?!torch/|runner_pkg/|mmengine/|<)(.+\.py)\((\d+)\): (.+)')
 
@@ -70,7 +71,8 @@ def device_use(trace: Trace, window: Intervals, steps: int) -> DeviceUse:
     in_float32 = has_products and not any(map(_HALF.search, kernels))
     unused = {
         'mixed precision': in_float32,
-        'TF32': in_float32 and any(_HAS_TF32.search(n) and 'sgemm' in n for n in kernels),
+        'TF32': in_float32
+        and any(_HAS_TF32.search(n) and _PLAIN_FLOAT32.search(n) for n in kernels),
         'pinned memory': pageable,
     }
     busy = (covered_by(trace, compute) & window).total_us / window.total_us

@@ -4,7 +4,7 @@ from statistics import mean, median
 
 from runner_pkg.analysis.traces.analyze import Analysis
 from runner_pkg.analysis.traces.breakdown import Breakdown, DeviceTime, Step, Total
-from runner_pkg.analysis.traces.text import format_time, printable, shorten
+from runner_pkg.analysis.traces.text import align_columns, format_time, printable, shorten
 
 _TOP_SHOWN = 5
 _NAME_WIDTH = 72
@@ -60,7 +60,7 @@ def _device_lines(device: DeviceTime) -> list[str]:
 
 def _top_lines(title: str, totals: list[Total]) -> list[str]:
     rows = [
-        f'{format_time(total.total_us):>11} {total.calls:>7}x  {shorten(total.name, _NAME_WIDTH)}'
+        (format_time(total.total_us), f'{total.calls}x', shorten(total.name, _NAME_WIDTH))
         for total in totals[:_TOP_SHOWN]
     ]
-    return [title, *rows] if rows else []
+    return [title, *align_columns(rows, '>><', indent='  ')] if rows else []

@@ -1,6 +1,7 @@
 """The bytes of a trace file as UTF-8 blocks, whatever its packing and encoding."""
 
 import codecs
+import json
 import os
 import zlib
 from collections.abc import Iterable, Iterator
@@ -101,20 +102,10 @@ def _gunzip(blocks: Iterable[bytes], notes: list[str]) -> Iterator[bytes]:
 
 def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
     first = next(blocks, b'')
-    encoding = _wide_encoding(first)
-    if encoding is None:
+    encoding = json.detect_encoding(first)
+    if encoding.startswith('utf-8'):  # left as bytes, since the scanner counts what it repairs
         yield first.removeprefix(codecs.BOM_UTF8)
         yield from blocks
         return
-    decoder = codecs.getincrementaldecoder(encoding)(errors='replace')
-    yield decoder.decode(first).removeprefix('\ufeff').encode()
-    for block in blocks:
-        yield decoder.decode(block).encode()
-
-
-def _wide_encoding(start: bytes) -> str | None:
-    """JSON starts with an ASCII character, so zero bytes tell the encoding even with no BOM."""
-    for encoding in ('utf-32-le', 'utf-32-be', 'utf-16-le', 'utf-16-be'):
-        if start.startswith(tuple(char.encode(encoding) for char in '\ufeff{[ \t\r\n')):
-            return encoding
-    return None
+    for text in codecs.iterdecode(chain([first], blocks), encoding, 'replace'):
+        yield text.encode()

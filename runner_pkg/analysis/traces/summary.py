@@ -7,7 +7,13 @@ from pathlib import Path
 from runner_pkg.analysis.traces.kinds import HOST
 from runner_pkg.analysis.traces.operators import Operator, host_operators, kernels, stray_memory
 from runner_pkg.analysis.traces.reader import read_trace
-from runner_pkg.analysis.traces.text import format_size, format_table, format_time, shorten
+from runner_pkg.analysis.traces.text import (
+    align_columns,
+    format_size,
+    format_table,
+    format_time,
+    shorten,
+)
 from runner_pkg.analysis.traces.trace import Memory, Trace
 from runner_pkg.errors import InputError, suggest
 
@@ -136,6 +142,9 @@ def _memory_lines(memory: Memory, rows: list[Operator], name_width: int) -> list
         largest = sorted((row for row in rows if size(row) > 0), key=size, reverse=True)
         if largest:
             lines.append('Operators that allocate most:')
-        for row in largest[:_TOP_ALLOCATORS]:
-            lines.append(f'  {format_size(size(row)):>10}  {shorten(row.name, name_width)}')
+        cells = [
+            (format_size(size(row)), shorten(row.name, name_width))
+            for row in largest[:_TOP_ALLOCATORS]
+        ]
+        lines += align_columns(cells, '><', indent='  ')
     return lines

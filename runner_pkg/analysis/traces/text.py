@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from rich.cells import cell_len
+
 
 def printable(text: object) -> str:
     """The text with control characters spelled out, so that a name cannot drive the terminal."""
@@ -26,13 +28,27 @@ def format_size(size_bytes: float) -> str:
     return f'{size_bytes:.0f} B'
 
 
+def align_columns(rows: Sequence[Sequence[str]], sides: str, indent: str = '') -> list[str]:
+    """One line for each row. `sides` has a '<' or a '>' for each column, as in a format spec.
+
+    Widths are in terminal cells, of which a Chinese character takes two. rich's own `Table` would
+    take over a second for a thousand rows.
+    """
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for row in rows:
+        cells = []
+        for text, side, width in zip(row, sides, widths, strict=True):
+            padding = ' ' * (width - cell_len(text))
+            if side == '<':
+                cells.append(text + padding)
+            else:
+                cells.append(padding + text)
+        lines.append(indent + '  '.join(cells).rstrip())
+    return lines
+
+
 def format_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     """Ruled lines, with the first column aligned left and the others right."""
-    widths = [max(map(len, column)) for column in zip(titles, *rows, strict=True)]
-
-    def line(cells: Sequence[str]) -> str:
-        rest = (cell.rjust(width) for cell, width in zip(cells[1:], widths[1:], strict=True))
-        return '  '.join([cells[0].ljust(widths[0]), *rest])
-
-    rule = line(['-' * width for width in widths])
-    return [rule, line(titles), rule, *map(line, rows), rule]
+    dashes = ['-' * max(map(cell_len, column)) for column in zip(titles, *rows, strict=True)]
+    return align_columns([dashes, titles, dashes, *rows, dashes], '<' + '>' * (len(titles) - 1))

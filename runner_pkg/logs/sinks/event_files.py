@@ -1,15 +1,20 @@
 """A folder of TensorBoard event files in which no tag has a step twice."""
 
+import html
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import SummaryWriter
+
+from runner_pkg.logs.sinks.base import Media
 
 
 class EventFiles:
@@ -40,6 +45,24 @@ class EventFiles:
         if values.numel() and self._is_new(tag, step):  # add_histogram raises on no values
             self.writer.add_histogram(tag, values, step)
 
+    def media(self, media: Media) -> None:
+        """TensorBoard reads text as Markdown, which leaves alone what is inside these tags."""
+        repeat = media.path.stem.split('_')[2:]  # of several in one step
+        tag = '/'.join([media.name, *repeat])
+        if media.kind == 'image':
+            if self._is_new(tag, media.iter):
+                with Image.open(media.path) as image:
+                    pixels = np.atleast_3d(np.array(image))
+                self.writer.add_image(tag, pixels, media.iter, dataformats='HWC')
+        elif self._is_new(f'{tag}/text_summary', media.iter):
+            if media.kind == 'text':
+                markup = f'<pre>{html.escape(media.text())}</pre>'
+            else:
+                table = media.table()
+                rows = [_row('th', table.columns), *(_row('td', row) for row in table.rows)]
+                markup = f'<table>{"".join(rows)}</table>'
+            self.writer.add_text(tag, markup, media.iter)
+
     def _is_new(self, tag: str, step: int) -> bool:
         """A validation can run again at the very step of the checkpoint."""
         if step <= self._last_steps.get(tag, -1):
@@ -57,6 +80,10 @@ class EventFiles:
             self.has_graph |= event.HasField('graph_def')
             self._last_steps.update({value.tag: event.step for value in event.summary.value})
         return has_more
+
+
+def _row(name: str, cells: list[Any]) -> str:
+    return f'<tr>{"".join(f"<{name}>{html.escape(str(cell))}</{name}>" for cell in cells)}</tr>'
 
 
 def _events(path: Path) -> Iterator[tuple[bytes, Any]]:

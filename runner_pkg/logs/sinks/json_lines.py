@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO, TypedDict
+from typing import Any, BinaryIO, TypedDict, get_args
 
 import orjson
 
-from runner_pkg.filesystem.files import jsonable
+from runner_pkg.files import jsonable
 from runner_pkg.logs.run_info import RunInfo
-from runner_pkg.logs.sinks.base import Kind, Record, Sink, SinkContext
+from runner_pkg.logs.sinks.base import Kind, Media, MediaKind, Record, Sink, SinkContext
+from runner_pkg.logs.stored import encodable
 
 FORMAT = 1
 NAME = 'metrics.jsonl'
@@ -20,7 +21,7 @@ SUPERSEDED = 'metrics.superseded'
 _OPTIONS = orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
 
 
-class Mark(TypedDict):
+class FilePosition(TypedDict):
     """The size of a run folder's file at a save. The step would not say whether the record of its
     validation had been written by then."""
 
@@ -30,14 +31,14 @@ class Mark(TypedDict):
 
 class JsonLinesSink(Sink):
     def __init__(self) -> None:
-        self.resumed_at: Mark | None = None
+        self.resumed_at: FilePosition | None = None
         self._path: Path | None = None
         self._file: BinaryIO | None = None
 
     def open(self, context: SinkContext) -> None:
         self._path = context.log_dir / NAME
 
-    def mark(self) -> Mark | None:
+    def mark(self) -> FilePosition | None:
         if self.resumed_at or self._path is None:
             return self.resumed_at
         size = self._path.stat().st_size if self._path.exists() else 0
@@ -57,10 +58,20 @@ class JsonLinesSink(Sink):
                 _cut(folder, 0)
 
     def write(self, record: Record) -> None:
+        self._append(_as_json(record))
+
+    write_number = write
+
+    def write_media(self, media: Media) -> None:
+        place = {'format': FORMAT, 'kind': media.kind, 'iter': media.iter, 'epoch': media.epoch}
+        file = '/'.join(media.path.parts[-3:])
+        self._append({**place, 'name': encodable(media.name), 'file': file})
+
+    def _append(self, line: dict[str, Any]) -> None:
         assert self._path is not None
         if self._file is None:
             self._file = open(self._path, 'ab', buffering=0)  # noqa: SIM115
-        self._file.write(orjson.dumps(_as_json(record), jsonable, _OPTIONS))
+        self._file.write(orjson.dumps(line, jsonable, _OPTIONS))
 
     def close(self) -> None:
         if self._file:
@@ -100,6 +111,19 @@ def read_records(folders: Iterable[Path]) -> Iterator[dict[str, Any]]:
             yield from filter(None, (_parsed(line, path) for line in file))
 
 
+def read_media(folders: Iterable[Path]) -> Iterator[Media]:
+    for folder in folders:
+        for line in read_records([folder]):
+            path = (folder / str(line.get('file'))).resolve()
+            if is_media(line) and path.is_relative_to(folder.resolve() / 'media'):
+                epoch = line.get('epoch', 0)
+                yield Media(line['kind'], str(line.get('name')), line['iter'], epoch, path)
+
+
+def is_media(line: dict[str, Any]) -> bool:
+    return line.get('kind') in get_args(MediaKind)
+
+
 def newest_first(folders: Sequence[Path], kind: Kind) -> Iterator[dict[str, Any]]:
     """The records of one kind. Lines without that word are not parsed, to save time."""
     word = f'"{kind}"'.encode()
@@ -122,7 +146,7 @@ def newest_first(folders: Sequence[Path], kind: Kind) -> Iterator[dict[str, Any]
 
 def _as_json(record: Record) -> dict[str, Any]:
     place = {'format': FORMAT, 'kind': record.kind, 'iter': record.iter, 'epoch': record.epoch}
-    measured, prefix = {'duration_s': record.duration_s}, 'metric_'
+    measured, prefix = {} if record.kind == 'log' else {'duration_s': record.duration_s}, 'metric_'
     if record.kind in ('train', 'epoch'):
         measured = {
             'samples_per_s': record.samples_per_s,

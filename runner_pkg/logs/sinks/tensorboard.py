@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
-from runner_pkg.logs.sinks.base import Record, Sink, SinkContext
+from runner_pkg.logs.sinks.base import Media, Record, Sink, SinkContext
 
 if TYPE_CHECKING:
     from runner_pkg.logs.sinks.event_files import EventFiles
@@ -45,6 +45,12 @@ class TensorboardSink(Sink):
     def write(self, record: Record) -> None:
         if self.files:
             self.files.scalars(record.curves(), record.iter)
+
+    write_number = write
+
+    def write_media(self, media: Media) -> None:
+        if self.files:
+            self.files.media(media)
 
     def flush(self) -> None:
         if self.files:

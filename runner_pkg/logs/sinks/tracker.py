@@ -4,10 +4,12 @@ import math
 import os
 import shlex
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Any
 
 from runner_pkg.logs.redact import redact
-from runner_pkg.logs.sinks.base import Record, Sink, SinkContext
+from runner_pkg.logs.sinks.base import Media, Record, Sink, SinkContext
+from runner_pkg.logs.stored import encodable
 from runner_pkg.logs.trackers.outbox import Entry, Outbox, Target, difference, storable
 from runner_pkg.logs.trackers.process import SenderProcess
 
@@ -20,6 +22,7 @@ class TrackerSink(Sink):
         self._title, self._tracker, self._options, self._wait_s = title, tracker, options, wait_s
         self._written: dict[tuple[str, int], dict[str, float]] = {}  # of steps that may come again
         self._held_back: list[Entry] = []  # from a value that is not finite on; see `write`
+        self._sent_media: set[tuple[str, ...]] = set()
         self._has_differed = False
 
     def open(self, context: SinkContext) -> None:
@@ -36,6 +39,8 @@ class TrackerSink(Sink):
             self._context.inform(f'{self._title}: {text}')
         elif topic == 'refused':
             self._context.warn(f'{self._title} has refused some records: {text}')
+        elif topic == 'unstored':
+            self._context.warn(f'{self._title} could not store {text}. It is tried again later.')
         else:
             self._context.warn(
                 f'Cannot send to {self._title} ({text}). The run goes on, and its records are kept '
@@ -44,8 +49,10 @@ class TrackerSink(Sink):
 
     def _read_written(self, training_from: float) -> None:
         """Note the evaluations in the outbox, and its training records after that step."""
-        self._written = {}
+        self._written, self._sent_media = {}, set()
         for entry, _ in self.outbox.entries():
+            if entry and entry.media:
+                self._sent_media.update(_place_of(path) for path in entry.media.values())
             if entry and entry.values and (entry.kind != 'train' or entry.step > training_from):
                 self._written.setdefault((entry.kind, entry.step), {}).update(entry.numbers())
 
@@ -71,6 +78,14 @@ class TrackerSink(Sink):
         if all(math.isfinite(n) for each in self._held_back for n in each.numbers().values()):
             self.flush()
 
+    write_number = write
+
+    def write_media(self, media: Media) -> None:
+        path = os.path.relpath(media.path, self.outbox.work_dir)
+        if _place_of(path) not in self._sent_media:
+            self._sent_media.add(_place_of(path))
+            self.outbox.append(Entry(media.kind, media.iter, media={encodable(media.name): path}))
+
     def flush(self) -> None:
         while self._held_back:
             self.outbox.append(self._held_back.pop(0))
@@ -84,3 +99,8 @@ class TrackerSink(Sink):
                     f'{self._title} does not have all of this run yet. To send the rest: '
                     f'runner-pkg sync {shlex.quote(str(self._context.work_dir))}'
                 )
+
+
+def _place_of(path: str) -> tuple[str, ...]:
+    """Its name and step, whichever start of the run has written it."""
+    return PurePath(path).parts[-2:]

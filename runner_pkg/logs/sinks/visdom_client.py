@@ -71,6 +71,7 @@ class Sender:
         self._opener = urllib.request.build_opener(
             urllib.request.HTTPCookieProcessor(), urllib.request.ProxyHandler({} if local else None)
         )
+        # A daemon, unlike an executor's thread, so that a paused server cannot hold up the exit.
         self._thread = threading.Thread(target=self._work, name='visdom', daemon=True)
         self._thread.start()
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
+from runner_pkg.logs.sinks.base import Media
 from runner_pkg.logs.trackers.outbox import Entry
 
 
@@ -24,8 +25,18 @@ class Client(Protocol):
 
     def file(self, name: str, path: Path) -> None: ...
 
+    def media(self, media: Media) -> None: ...
+
     def state(self, state: str) -> None:
         """running, finished, stopped, failed or killed."""
 
     def close(self) -> None:
         """All that was given is safe once this returns."""
+
+
+@runtime_checkable
+class Queueing(Protocol):
+    """A client that only queues what it is given, until it is closed."""
+
+    def may_lack(self, entry: Entry) -> bool:
+        """Of one that an earlier client had queued."""

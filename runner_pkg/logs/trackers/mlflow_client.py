@@ -13,6 +13,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
+from runner_pkg.logs.sinks.base import Media
 from runner_pkg.logs.trackers.client import Refused
 from runner_pkg.logs.trackers.outbox import Entry, Target, difference
 
@@ -41,6 +42,7 @@ def _refusable() -> Iterator[None]:
 
 class MLflowRun:
     def __init__(self, target: Target, work_dir: Path) -> None:
+        os.environ['MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT'] = 'true'  # it would show the login
         self._client = MlflowClient(target.options.get('tracking_uri'))
         run = self._run = self._find_or_start(target)
         self._id, self._has_state = run.info.run_id, 'runner_pkg.state' in run.data.tags
@@ -48,6 +50,7 @@ class MLflowRun:
         self._histories: dict[str, dict[int, float]] = {}
         self._owners: dict[str, str] = {}  # for each of MLflow's keys, the first name that took it
         server, page = self._client.tracking_uri.rstrip('/'), run.info.experiment_id
+        server = re.sub(r'(?<=://)[^/]*@', '', server)
         has_page = server.startswith('http')
         self.url = f'{server}/#/experiments/{page}/runs/{self._id}' if has_page else ''
 
@@ -57,9 +60,11 @@ class MLflowRun:
         if target.run_id == os.environ.get('MLFLOW_RUN_ID'):
             client.set_tag(target.run_id, _ID_TAG, target.run_id)
             return client.get_run(target.run_id)
-        name = options.get('experiment') or 'Default'
-        experiment = client.get_experiment_by_name(name)
-        place = experiment.experiment_id if experiment else client.create_experiment(name)
+        place = options.get('experiment_id')
+        if place is None or options.get('experiment'):
+            name = options.get('experiment') or 'Default'
+            experiment = client.get_experiment_by_name(name)
+            place = experiment.experiment_id if experiment else client.create_experiment(name)
         found = client.search_runs([place], f"tags.`{_ID_TAG}` = '{target.run_id}'")
         tags = {key: str(value) for key, value in tags.items()}
         return found[0] if found else client.create_run(place, tags=tags, run_name=options['name'])
@@ -123,6 +128,14 @@ class MLflowRun:
         with tempfile.TemporaryDirectory() as scratch:  # MLflow keeps a file's own name
             (link := Path(scratch, base)).symlink_to(path)
             self._client.log_artifact(self._id, str(link), folder or None)
+
+    def media(self, media: Media) -> None:
+        name = '/'.join(media.path.parts[-3:])
+        if media.kind != 'table':
+            self.file(name, media.path)
+            return
+        table = media.table()  # in the layout that its page shows as a table
+        self._client.log_dict(self._id, {'columns': table.columns, 'data': table.rows}, name)
 
     def state(self, state: str) -> None:
         self.notes({'runner_pkg.state': state})

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import orjson
 
-from runner_pkg.filesystem import files
-from runner_pkg.filesystem.typed_json import from_json
+from runner_pkg import files
 from runner_pkg.logs.names import is_loss
 from runner_pkg.logs.stored import parse_stored
 
@@ -34,6 +34,7 @@ class Entry:
     settings: dict[str, Any] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
+    media: dict[str, str] = field(default_factory=dict)  # like `files`, of that kind and step
     state: str = ''  # of the training, from now on
     time_s: float = field(default_factory=time.time)
 
@@ -71,10 +72,16 @@ class Target:
 
 @dataclass(frozen=True)
 class Progress:
-    """`closed` says that the tracker has also been told how the run ended."""
+    """`closed` says that the tracker has also been told how the run ended.
+
+    What follows `queued_from` was only handed to a client that sends in the background.
+    `unsent_files` are the places of entries whose files the tracker has not taken.
+    """
 
     sent_bytes: int = 0
     closed: bool = False
+    queued_from: int | None = None
+    unsent_files: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -122,8 +129,8 @@ class Outbox:
                     return
                 end_bytes += len(line)
                 try:
-                    yield from_json(Entry, orjson.loads(line)), end_bytes
-                except (TypeError, ValueError):
+                    yield msgspec.json.decode(line, type=Entry), end_bytes
+                except (msgspec.DecodeError, UnicodeDecodeError):
                     yield None, end_bytes
 
     def state(self) -> str:
@@ -132,10 +139,11 @@ class Outbox:
         return states[-1] if states else ''
 
     def progress(self) -> Progress:
-        return from_json(Progress, files.read_json(self.folder / 'sent.json') or {})
+        return msgspec.convert(files.read_json(self.folder / 'sent.json') or {}, Progress)
 
     def set_progress(self, progress: Progress) -> None:
         files.write_json(self.folder / 'sent.json', progress)
 
     def is_caught_up(self) -> bool:
-        return not any(entry for entry, _ in self.entries(self.progress().sent_bytes))
+        progress = self.progress()
+        return not (progress.unsent_files or any(e for e, _ in self.entries(progress.sent_bytes)))

@@ -4,24 +4,26 @@ Trackers' libraries are slow to import, retry for minutes, and draw from `random
 their own they can neither hold up training nor change it, and they outlive a kill of it.
 """
 
-import fcntl
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import islice, takewhile
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import Any, cast
 
-import orjson
+import msgspec
 
-from runner_pkg.filesystem.lock import is_running
-from runner_pkg.filesystem.typed_json import from_json
 from runner_pkg.logs.failure import in_one_line
-from runner_pkg.logs.trackers.client import Client, Refused
-from runner_pkg.logs.trackers.outbox import Entry, Outbox, Progress, Target
+from runner_pkg.logs.lock import is_running
+from runner_pkg.logs.sinks.base import Media, MediaKind
+from runner_pkg.logs.trackers.client import Client, Queueing, Refused
+from runner_pkg.logs.trackers.outbox import Entry, Outbox, Target
+from runner_pkg.unix import try_to_lock
 
 _CLIENTS = {
     'mlflow': 'runner_pkg.logs.trackers.mlflow_client:MLflowRun',
@@ -31,17 +33,20 @@ _CLIENTS = {
 _DEFAULTS = {'MLFLOW_HTTP_REQUEST_MAX_RETRIES': '0', 'MLFLOW_HTTP_REQUEST_TIMEOUT': '60'}
 _ROUND_S = 1.0
 _LONGEST_PAUSE_S = 30.0
+_FILES_PAUSE_S = 60.0
 _LAST_TRIES = 3
 _LINES_AT_ONCE = 400
 
-Say = Callable[[str, str], None]  # a topic (url, refused, failing or sending), and its text
+Say = Callable[
+    [str, str], None
+]  # a topic (url, refused, unstored, failing or sending), and its text
 
 
 class Sender:
     def __init__(self, outbox: Outbox, target: Target, say: Say) -> None:
         self._outbox, self._target, self._say = outbox, target, say
         self._client: Client | None = None
-        self._is_failing = False
+        self._is_failing, self._files_due = False, 0.0
         for name, value in _DEFAULTS.items():
             os.environ.setdefault(name, value)
 
@@ -55,7 +60,7 @@ class Sender:
                 is_last = ended.is_set()
                 if self._try_to_send(closing=is_last):
                     if is_last:
-                        return True
+                        return not self._outbox.progress().unsent_files
                     pause_s = _ROUND_S
                 else:
                     pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
@@ -67,22 +72,18 @@ class Sender:
 
     def _wait_for_turn(self, lock: int, ended: threading.Event) -> bool:
         """False if another sender, such as that of a run still training, has done our work."""
-        while True:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+        with suppress(OSError):  # this file system has no locks
+            while not try_to_lock(lock):
                 if ended.is_set() and self._outbox.is_caught_up():
                     return False
                 time.sleep(_ROUND_S / 4)
-                continue
-            except OSError:  # this file system has no locks
-                pass
-            return True
+        return True
 
     def _try_to_send(self, *, closing: bool) -> bool:
         try:
             client = self._connected()
             self._send_new(client)
+            self._send_files(client, now=closing)
             if closing:
                 self._close(client)
         except Exception as error:
@@ -98,36 +99,86 @@ class Sender:
         if self._client is None:
             make = resolve_name(_CLIENTS[self._target.tracker])
             client: Client = make(self._target, self._outbox.work_dir)
-            self._client = client
             self._say('url', client.url)
+            self._send_what_was_queued(client)
+            self._client = client
         return self._client
+
+    def _send_what_was_queued(self, client: Client) -> None:
+        """An earlier sender was killed, perhaps before its client had sent all."""
+        progress = self._outbox.progress()
+        if progress.queued_from is None or not isinstance(client, Queueing):
+            return
+        start = progress.queued_from
+        for entry, end in self._outbox.entries(start):
+            if end <= progress.sent_bytes and entry and client.may_lack(entry):
+                self._send(client, [entry], start)
+            start = end
 
     def _send_new(self, client: Client) -> None:
         outbox = self._outbox
-        while lines := list(islice(outbox.entries(outbox.progress().sent_bytes), _LINES_AT_ONCE)):
-            entry = lines[0][0]
-            if entry and not entry.values:
-                batch = lines[:1]
-                self._send_facts(client, entry)
-            else:
-                batch = list(takewhile(lambda line: not line[0] or line[0].values, lines))
-                if records := [each for each, _ in batch if each]:
-                    with self._unless_refused():
-                        client.records(records)
-            outbox.set_progress(Progress(batch[-1][1]))
+        while True:
+            start = outbox.progress().sent_bytes
+            if not (lines := list(islice(outbox.entries(start), _LINES_AT_ONCE))):
+                return
+            is_of_facts = lines[0][0] and not lines[0][0].values
+            records = takewhile(lambda line: not line[0] or line[0].values, lines)
+            batch = lines[:1] if is_of_facts else list(records)
+            if isinstance(client, Queueing) and outbox.progress().queued_from is None:
+                self._note(queued_from=start)
+            self._send(client, [entry for entry, _ in batch if entry], start)
+            self._note(sent_bytes=batch[-1][1], closed=False)
 
-    def _send_facts(self, client: Client, entry: Entry) -> None:
-        with self._unless_refused():
-            if entry.settings:
-                client.settings(entry.settings)
-        with self._unless_refused():
-            if entry.notes:
-                client.notes(entry.notes)
-        if entry.state:
-            client.state(entry.state)
-        for name, place in entry.files.items():
-            if (path := self._outbox.work_dir / place).exists():  # or a later best replaced it
-                client.file(name, path.resolve())
+    def _note(self, **changes: Any) -> None:
+        self._outbox.set_progress(replace(self._outbox.progress(), **changes))
+
+    def _send(self, client: Client, entries: list[Entry], start: int) -> None:
+        """Records, or one entry of facts. Files that fail wait, and hold up nothing else."""
+        if entries and entries[0].values:
+            with self._unless_refused():
+                client.records(entries)
+            return
+        for entry in entries:
+            with self._unless_refused():
+                if entry.settings:
+                    client.settings(entry.settings)
+            with self._unless_refused():
+                if entry.notes:
+                    client.notes(entry.notes)
+            if entry.state:
+                client.state(entry.state)
+            unsent = self._outbox.progress().unsent_files
+            if not self._took_the_files(client, entry) and start not in unsent:
+                self._note(unsent_files=(*unsent, start))
+
+    def _took_the_files(self, client: Client, entry: Entry) -> bool:
+        took_all = True
+        for name, place in (*entry.files.items(), *entry.media.items()):
+            path = (self._outbox.work_dir / place).resolve()
+            if not path.exists():  # a later best has replaced it
+                continue
+            try:
+                with self._unless_refused():
+                    if name in entry.files:
+                        client.file(name, path)
+                    else:
+                        client.media(Media(cast(MediaKind, entry.kind), name, entry.step, 0, path))
+            except Exception as error:
+                self._say('unstored', f'{name} ({in_one_line(error)})')
+                self._files_due, took_all = time.monotonic() + _FILES_PAUSE_S, False
+        return took_all
+
+    def _send_files(self, client: Client, *, now: bool) -> None:
+        """Those that have failed before. While it trains, one failure ends the round."""
+        if not (now or time.monotonic() >= self._files_due):
+            return
+        for start in self._outbox.progress().unsent_files:
+            entry, _ = next(self._outbox.entries(start))
+            if entry is None or self._took_the_files(client, entry):
+                unsent = self._outbox.progress().unsent_files
+                self._note(unsent_files=tuple(place for place in unsent if place != start))
+            elif not now:
+                return
 
     @contextmanager
     def _unless_refused(self) -> Iterator[None]:
@@ -143,7 +194,7 @@ class Sender:
         if state:
             client.state(state)
         client.close()
-        self._outbox.set_progress(Progress(self._outbox.progress().sent_bytes, closed=True))
+        self._note(closed=True, queued_from=None)
 
 
 def _watch_parent(parent: int, ended: threading.Event) -> None:
@@ -158,10 +209,11 @@ def _watch_input(ended: threading.Event) -> None:
     ended.set()
 
 
-def main(folder: str, parent: str) -> int:
-    """The target comes by the environment, since its copy on disk has no secrets. A byte on
+def main(folder: str, parent: str, descriptor: str) -> None:
+    """The target comes in an open file, since its copy on disk has no secrets. A byte on
     standard input ends the process, once all is sent. It reports in lines on standard output."""
-    target = from_json(Target, orjson.loads(os.environ.pop('RUNNER_PKG_TARGET')))
+    with open(int(descriptor), 'rb') as file:
+        target = msgspec.json.decode(file.read(), type=Target)
     reports, ended = os.dup(1), threading.Event()
     os.dup2(2, 1)  # what the libraries print is no report
 
@@ -173,8 +225,7 @@ def main(folder: str, parent: str) -> int:
     threading.Thread(target=_watch_parent, args=[int(parent), ended], daemon=True).start()
     is_sent = Sender(Outbox(Path(folder)), target, say).run(ended)
     say('done' if is_sent else 'failing', '')
-    return int(not is_sent)
 
 
 if __name__ == '__main__':
-    sys.exit(main(*sys.argv[1:]))
+    main(*sys.argv[1:])

@@ -1,10 +1,12 @@
 """What a part with state does."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from runner_pkg.distributed import comm
+from runner_pkg.errors import ResumeWarning
 from runner_pkg.state.layout import Checkpoint, RankState, SharedState, State
 from runner_pkg.state.saving import SaveRequest
 
@@ -20,13 +22,15 @@ class Stateful(Protocol):
 
 @dataclass(frozen=True)
 class Saved:
-    """A checkpoint, with its notes applied. `shared` is empty in one of mmengine's, and `ranks`
-    also in one with no optimizer, such as a best model's."""
+    """A checkpoint, with its sidecar applied. `shared` is empty in one of mmengine's, and `ranks`
+    also in one with no optimizer, such as a best model's. `changes` has the path, the old and the
+    new text of each setting that the config has changed since."""
 
     path: Path
     content: Checkpoint
     shared: SharedState
     ranks: list[RankState]
+    changes: Sequence[tuple[str, str | None, str | None]] = ()
 
     @property
     def mine(self) -> RankState:
@@ -53,10 +57,10 @@ class Part:
     def reset(self) -> None:
         """Before a `restore` into parts that have trained: undo what that would leave as it is."""
 
-    def restore(self, saved: Saved) -> list[str]:
+    def restore(self, saved: Saved) -> list[ResumeWarning]:
         """Returns the reasons, if any, why the run will differ from one that never stopped."""
         raise NotImplementedError
 
-    def begin(self) -> list[str]:
+    def begin(self) -> list[ResumeWarning]:
         """After `before_train`, in a new run too. Returns more such reasons."""
         return []

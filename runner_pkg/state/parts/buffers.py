@@ -6,8 +6,9 @@ import torch
 from torch import nn
 
 from runner_pkg.distributed import comm
-from runner_pkg.models.learner import Learner
-from runner_pkg.models.loss import loss_state
+from runner_pkg.errors import ResumeWarning
+from runner_pkg.loops.loss import loss_state
+from runner_pkg.loops.train_module import TrainModule
 from runner_pkg.state.frozen import fingerprint
 from runner_pkg.state.layout import RankState, State, Tensors
 from runner_pkg.state.parts.base import Part, Saved
@@ -20,13 +21,15 @@ class RankBuffers(Part):
     """They are restored in layers: the file's state dict, then rank 0's entry, then the rank's own.
     A large one is stored only where it differs from the layer below."""
 
-    def __init__(self, learner: Learner) -> None:
-        self._learner = learner
+    def __init__(self, train_module: TrainModule) -> None:
+        self._train_module = train_module
         self._in_file: dict[str, str] = {}  # fingerprints, as of the latest checkpoint
 
     def _all(self) -> tuple[Tensors, Tensors]:
-        model, loss = self._learner.module, self._learner.loss
-        of_loss = _buffers(loss, loss_state(self._learner)) if isinstance(loss, nn.Module) else {}
+        model, loss = self._train_module.module, self._train_module.loss
+        of_loss = (
+            _buffers(loss, loss_state(self._train_module)) if isinstance(loss, nn.Module) else {}
+        )
         return _buffers(model, model.state_dict()), of_loss
 
     def _named(self) -> Tensors:
@@ -42,7 +45,7 @@ class RankBuffers(Part):
             self._in_file = first
         return _entries(named, mine, first) if comm.rank() else _entries({}, {}, {})
 
-    def for_notes(self) -> RankState:
+    def for_sidecar(self) -> RankState:
         """Beside the latest checkpoint."""
         named = self._named()
         mine = _fingerprints(named)
@@ -53,7 +56,7 @@ class RankBuffers(Part):
         self._in_file = {}
 
     @torch.no_grad()
-    def restore(self, saved: Saved) -> list[str]:
+    def restore(self, saved: Saved) -> list[ResumeWarning]:
         self.forget_file()
         for state in (*saved.ranks[:1], saved.mine):
             stored = state.get('buffers', {}), state.get('loss_buffers', {})

@@ -3,14 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from mmengine.hooks import Hook
 
 from runner_pkg.compat.hooks import hook_state, set_hook_state
-from runner_pkg.errors import ConfigError
+from runner_pkg.errors import ConfigError, ResumeWarning
+from runner_pkg.snapshot.snapshot import StateOf
 from runner_pkg.state.layout import RankState, State
 from runner_pkg.state.parts.base import Part, Saved, Stateful
-from runner_pkg.tracking.doubt import Doubt
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,18 @@ class HookStates(Part):
         states = {key: hook_state(hook) for key, hook in self._named()}
         return {'hooks': {key: state for key, state in states.items() if state is not None}}
 
-    def load(self, states: dict[str, State]) -> None:
+    def roots(self) -> dict[str, object]:
+        """For a snapshot."""
+        return {
+            key: StateOf(partial(hook_state, hook), partial(set_hook_state, hook))
+            for key, hook in self._named()
+        }
+
+    def restore(self, saved: Saved) -> list[ResumeWarning]:
+        states = saved.mine.get('hooks', {})
         for key, hook in self._named():
             if key in states:
                 set_hook_state(hook, states[key])
-
-    def restore(self, saved: Saved) -> list[str]:
-        self.load(saved.mine.get('hooks', {}))
         return []
 
 
@@ -64,17 +70,19 @@ class Registered(Part):
         states = {name: part.state_dict() for name, part in self.objects.items()}
         return {'registered': {**self._unclaimed, **states}}
 
-    def load(self, states: dict[str, State]) -> None:
+    def roots(self) -> dict[str, object]:
+        """For a snapshot."""
+        parts = self.objects.items()
+        return {f'{name}#': StateOf(part.state_dict, part.load_state_dict) for name, part in parts}
+
+    def restore(self, saved: Saved) -> list[ResumeWarning]:
+        states = saved.mine.get('registered', {})
         self._unclaimed = {name: each for name, each in states.items() if name not in self.objects}
         for name, part in self.objects.items():
             if name in states:
                 part.load_state_dict(states[name])
-
-    def restore(self, saved: Saved) -> list[str]:
-        states = saved.mine.get('registered', {})
-        self.load(states)
         return [
-            Doubt(f"the file holds no state of '{name}'")
+            ResumeWarning(f"the file holds no state of '{name}'", certain=False)
             for name in self.objects
             if name not in states
         ]

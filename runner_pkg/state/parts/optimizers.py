@@ -1,7 +1,8 @@
 """The optimizers' state, and their groups if training has changed those."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
 import torch
@@ -10,31 +11,70 @@ from torch.optim import Optimizer
 
 from runner_pkg.data.batches import digest_of
 from runner_pkg.distributed import fsdp
-from runner_pkg.errors import CheckpointError
-from runner_pkg.models.learner import Learner
-from runner_pkg.models.loss import LOSS_GROUP, loss_parameters
+from runner_pkg.errors import CheckpointError, ResumeWarning
+from runner_pkg.loops.combined_optimizer import parts_of
+from runner_pkg.loops.loss import LOSS_GROUP, loss_parameters
+from runner_pkg.loops.train_module import TrainModule
+from runner_pkg.snapshot.states import is_plain
 from runner_pkg.state.layout import Checkpoint, SharedState, State
 from runner_pkg.state.parts.base import Part, Saved
 from runner_pkg.state.saving import SaveRequest
-from runner_pkg.tracking.doubt import Doubt
 
 # For each optimizer, the names of the parameters in each group.
 _Groups = list[list[list[str]]]
 
 
 class Optimizers(Part):
-    """If a hook changed them, it gets until the first step to do so again: see `catch_up`."""
+    """If a hook changed them, it gets until the first step to do so again: see `load_deferred`."""
 
-    def __init__(self, learner: Learner, logger: logging.Logger) -> None:
-        self._learner, self._logger = learner, logger
+    def __init__(self, train_module: TrainModule, logger: logging.Logger) -> None:
+        self._train_module, self._logger = train_module, logger
         self._late: Saved | None = None
+        # What is no plain data in their state and their groups, by its place. Attributes saves it.
+        self.objects: dict[tuple[int, str, object, str], object] = {}
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._late is not None
+
+    @property
+    def waits_for_groups(self) -> bool:
+        """Of the same optimizers, and of parameters that the model has by now."""
+        if self._late is None or self._late.shared['optimizer_kinds'] != self._kinds():
+            return False
+        groups, known = self._late.shared['optimizer_groups'] or [], self._parameters()
+        return all(name in known for own in groups for group in own for name in group)
+
+    def _tables(self) -> Iterator[tuple[tuple[int, str, object], dict[str, object]]]:
+        for number, wrapper in enumerate(self._train_module.wrappers):
+            optimizer = wrapper.optimizer
+            parameters = (each for group in optimizer.param_groups for each in group['params'])
+            places = {id(parameter): place for place, parameter in enumerate(parameters)}
+            for place, group in enumerate(optimizer.param_groups):
+                yield (number, 'group', place), group
+            for key, state in optimizer.state.items():
+                if isinstance(state, dict) and (id(key) in places or isinstance(key, str)):
+                    yield (number, 'state', places.get(id(key), key)), state
+
+    def gather_objects(self) -> None:
+        self.objects.clear()
+        for place, table in self._tables():
+            for key, value in table.items():
+                if not (isinstance(value, torch.Tensor) or key == 'params' or is_plain(value)):
+                    self.objects[(*place, key)] = value
+
+    def hand_back_objects(self) -> None:
+        tables = dict(self._tables()) if self.objects else {}
+        for (number, section, place, key), value in self.objects.items():
+            tables.get((number, section, place), {})[key] = value
 
     def _kinds(self) -> list[str]:
-        return [type(wrapper.optimizer).__name__ for wrapper in self._learner.wrappers]
+        optimizers = (parts_of(wrapper.optimizer) for wrapper in self._train_module.wrappers)
+        return [' + '.join(type(part).__name__ for part in parts) for parts in optimizers]
 
     def _parameters(self) -> dict[str, nn.Parameter]:
-        of_loss = {f'/{name}': each for name, each in loss_parameters(self._learner).items()}
-        return {**dict(self._learner.module.named_parameters()), **of_loss}
+        of_loss = {f'/{name}': each for name, each in loss_parameters(self._train_module).items()}
+        return {**dict(self._train_module.module.named_parameters()), **of_loss}
 
     def _groups(self) -> _Groups:
         names = {id(each): name for name, each in self._parameters().items()}
@@ -43,7 +83,7 @@ class Optimizers(Part):
                 [names.get(id(each), '') for each in group['params']]
                 for group in wrapper.optimizer.param_groups
             ]
-            for wrapper in self._learner.wrappers
+            for wrapper in self._train_module.wrappers
         ]
 
     @cached_property
@@ -51,8 +91,12 @@ class Optimizers(Part):
         return self._kinds(), self._groups()
 
     def file_entries(self, request: SaveRequest) -> Checkpoint:
-        wrapper = self._learner.optim_wrapper
-        return {'optimizer': wrapper.state_dict()} if request.optimizer and wrapper else {}
+        wrapper = self._train_module.optim_wrapper
+        if not (request.optimizer and wrapper):
+            return {}
+        self.gather_objects()
+        state, objects = wrapper.state_dict(), set(map(id, self.objects.values()))
+        return {'optimizer': _without(state, objects) if objects else state}
 
     def shared_entries(self) -> SharedState:
         kinds, groups = self._kinds(), self._groups()
@@ -65,7 +109,7 @@ class Optimizers(Part):
     def reset(self) -> None:
         kinds, groups = self.as_built
         if self._kinds() == kinds and self._groups() != groups:  # a hook has added some
-            for wrapper, names in zip(self._learner.wrappers, groups, strict=True):
+            for wrapper, names in zip(self._train_module.wrappers, groups, strict=True):
                 _regroup(wrapper.optimizer, self._groups_of(names))
 
     def _groups_of(self, names: list[list[str]]) -> list[dict[str, State]]:
@@ -73,12 +117,12 @@ class Optimizers(Part):
         named = self._parameters()
         return [{'params': [named.get(name, nn.Parameter()) for name in each]} for each in names]
 
-    def restore(self, saved: Saved) -> list[str]:
+    def restore(self, saved: Saved) -> list[ResumeWarning]:
         self._late = None
-        if 'optimizer' not in saved.content or self._learner.optim_wrapper is None:
+        if 'optimizer' not in saved.content or self._train_module.optim_wrapper is None:
             reason = 'the file holds no optimizer state'
-            optimizers = (wrapper.optimizer for wrapper in self._learner.wrappers)
-            return [Doubt(reason) if all(map(_has_no_state, optimizers)) else reason]
+            optimizers = (wrapper.optimizer for wrapper in self._train_module.wrappers)
+            return [ResumeWarning(reason, certain=not all(map(_has_no_state, optimizers)))]
         is_own = saved.shared.get('optimizers_as_built') == digest_of(repr(self.as_built))
         if not _has_loss_groups(saved.content['optimizer'].get('param_groups', ())):
             self._stop_training_the_loss()
@@ -88,7 +132,7 @@ class Optimizers(Part):
             self._load(saved)
         return []
 
-    def catch_up(self) -> list[str]:
+    def load_deferred(self) -> list[ResumeWarning]:
         """Give them the groups and the kind that they had, unless a hook has, and their state."""
         saved, self._late = self._late, None
         if saved is None:
@@ -98,11 +142,10 @@ class Optimizers(Part):
         if len(kinds) != len(now) or any(
             k != n[0] and not hasattr(torch.optim, k) for k, n in zip(kinds, now, strict=False)
         ):
-            return [
-                f'training changed the optimizer to {" and ".join(kinds)}, and no hook did so again'
-            ]
+            changed = f'training changed the optimizer to {" and ".join(kinds)}'
+            return [ResumeWarning(f'{changed}, and no hook did so again')]
         for wrapper, kind, names, own in zip(
-            self._learner.wrappers, kinds, groups, now, strict=True
+            self._train_module.wrappers, kinds, groups, now, strict=True
         ):
             if (kind, names) != own:
                 made = self._groups_of(names)
@@ -111,19 +154,20 @@ class Optimizers(Part):
                 else:
                     _regroup(wrapper.optimizer, made)
         self._load(saved)
-        live = (group for wrapper in self._learner.wrappers for group in wrapper.param_groups)
+        live = (group for wrapper in self._train_module.wrappers for group in wrapper.param_groups)
         for group, settings in zip(live, saved.shared['groups'], strict=False):
             group.update(settings)
+        self.hand_back_objects()
         return []
 
     def _load(self, saved: Saved) -> None:
-        wrapper, kinds = self._learner.optim_wrapper, saved.shared.get('optimizer_kinds')
+        wrapper, kinds = self._train_module.optim_wrapper, saved.shared.get('optimizer_kinds')
         assert wrapper is not None
-        state, wrappers = saved.content['optimizer'], self._learner.wrappers
+        state, wrappers = saved.content['optimizer'], self._train_module.wrappers
         try:
             if kinds and kinds != self._kinds():
                 raise ValueError(f'it is {" and ".join(kinds)}')
-            before = [list(each.optimizer.param_groups) for each in wrappers]
+            before = [(each.optimizer.param_groups, each.optimizer.state) for each in wrappers]
             wrapper.load_state_dict(state)
         except (ValueError, KeyError, AssertionError) as error:
             raise CheckpointError(
@@ -131,19 +175,18 @@ class Optimizers(Part):
                 'To take the weights alone, use load_from.'
             ) from None
         states = [state] if wrappers == [wrapper] else [state[name] for name in wrapper.keys()]  # noqa: SIM118
-        for each, groups, own in zip(wrappers, before, states, strict=True):
+        for each, tables, own in zip(wrappers, before, states, strict=True):
             _undo_casts(each.optimizer, own)
-            for group, old in zip(each.optimizer.param_groups, groups, strict=False):
-                group.update({k: v for k, v in old.items() if k not in group})  # such as functions
+            _move_into(each.optimizer, *tables)
         fsdp.shard_optimizer_state(wrapper)
 
     def _stop_training_the_loss(self) -> None:
         """A run that did not train its loss's parameters goes on as it began."""
-        for wrapper in self._learner.wrappers:
+        for wrapper in self._train_module.wrappers:
             groups = wrapper.optimizer.param_groups
             if _has_loss_groups(groups):
                 groups[:] = [group for group in groups if not group.get(LOSS_GROUP)]
-                for parameter in loss_parameters(self._learner).values():
+                for parameter in loss_parameters(self._train_module).values():
                     parameter.requires_grad_(False)
                 self._logger.warning(
                     "The saved run did not train the loss's parameters, so this one does not "
@@ -151,8 +194,33 @@ class Optimizers(Part):
                 )
 
 
+def _without(state: State, objects: set[int]) -> State:
+    if type(state) is list:
+        return [_without(item, objects) for item in state]
+    if isinstance(state, dict):
+        return {k: _without(v, objects) for k, v in state.items() if id(v) not in objects}
+    return state
+
+
+def _move_into(optimizer: Optimizer, groups: list[dict[str, State]], state: State) -> None:
+    """torch loads into new lists and dicts, and hooks may hold the old ones."""
+    for group, loaded in zip(groups, optimizer.param_groups, strict=False):
+        group.update(loaded)
+    optimizer.param_groups[: len(groups)] = groups
+    if state is not optimizer.state and isinstance(state, dict):
+        state.clear()
+        state.update(optimizer.state)
+    for name, table in (('param_groups', groups), ('state', state)):
+        if name in vars(optimizer) and len(table) == len(vars(optimizer)[name]):
+            vars(optimizer)[name] = table
+
+
 def _regroup(optimizer: Optimizer, groups: list[dict[str, State]]) -> None:
-    optimizer.param_groups[:] = [{**optimizer.defaults, **each} for each in groups]
+    kept = optimizer.param_groups[: len(groups)]
+    for old, group in zip(kept, groups, strict=False):
+        old.update(group)
+    added = [{**optimizer.defaults, **group} for group in groups[len(kept) :]]
+    optimizer.param_groups[:] = [*kept, *added]
 
 
 def _has_loss_groups(groups: Iterable[Mapping[str, object]]) -> bool:
@@ -179,6 +247,8 @@ def _undo_casts(optimizer: Optimizer, saved: State) -> None:
 def _as_saved(loaded: State, saved: State) -> State:
     if isinstance(loaded, torch.Tensor) and isinstance(saved, torch.Tensor):
         return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device, copy=True)
+    if isinstance(loaded, deque) and isinstance(saved, deque):
+        return deque(map(_as_saved, loaded, saved), saved.maxlen)
     if isinstance(loaded, dict) and isinstance(saved, dict):
         loaded.update({k: _as_saved(v, saved[k]) for k, v in loaded.items() if k in saved})
     elif (

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 import torch
 
-from runner_pkg.data.stream import Stream
-from runner_pkg.devices import kernels, rng
-from runner_pkg.devices.device import Device
-from runner_pkg.distributed import comm
-from runner_pkg.logs.message_hub import RunHub
+from runner_pkg.data.loader import ResumableLoader
+from runner_pkg.distributed import comm, kernels, rng
+from runner_pkg.distributed.device import Device
+from runner_pkg.errors import ResumeWarning
+from runner_pkg.logs.message_hub import SKIPPED, RunHub
+from runner_pkg.logs.names import is_rate
 from runner_pkg.logs.redact import redact
 from runner_pkg.logs.run_folder import RunFolder
 from runner_pkg.state.layout import Checkpoint, RankState, SharedState, State
 from runner_pkg.state.parts.base import Part, Saved
 from runner_pkg.state.saving import SaveRequest
-from runner_pkg.tracking.doubt import Doubt, IfRandom
 
 
 class Generators(Part):
@@ -31,14 +31,21 @@ class Generators(Part):
     def rank_entries(self) -> RankState:
         return {'rng': self._restored or rng.capture(self._device)}
 
-    def restore(self, saved: Saved) -> list[str]:
+    def restore(self, saved: Saved) -> list[ResumeWarning]:
         self._restored = saved.mine['rng'] if comm.rank() < len(saved.ranks) else None
         if not saved.ranks:
-            return [IfRandom('the file holds no random state')]
+            return [ResumeWarning('the file holds no random state', certain=False, if_random=True)]
         if saved.shared['world_size'] != comm.world_size():
-            return [f'the world size was {saved.shared["world_size"]} and is {comm.world_size()}']
+            text = f'the world size was {saved.shared["world_size"]} and is {comm.world_size()}'
+            return [ResumeWarning(text)]
         if not saved.same_ranks:
-            return [IfRandom("a hook saved it directly, so it has only rank 0's random state")]
+            return [
+                ResumeWarning(
+                    "a hook saved it directly, so it has only rank 0's random state",
+                    certain=False,
+                    if_random=True,
+                )
+            ]
         return []
 
     def hold(self) -> None:
@@ -51,27 +58,27 @@ class Generators(Part):
 
 
 @dataclass(frozen=True)
-class Streams(Part):
-    streams: Callable[[], dict[str, Stream]]  # those of the loops that are built by now
+class Loaders(Part):
+    loaders: Callable[[], dict[str, ResumableLoader]]  # those of the loops that are built by now
 
     def rank_entries(self) -> RankState:
-        return {'streams': {name: each.state_dict() for name, each in self.streams().items()}}
+        return {'streams': {name: each.state_dict() for name, each in self.loaders().items()}}
 
     def reset(self) -> None:
-        for stream in self.streams().values():
-            stream.reset()
+        for loader in self.loaders().values():
+            loader.reset()
 
-    def restore(self, saved: Saved) -> list[str]:
+    def restore(self, saved: Saved) -> list[ResumeWarning]:
         states = saved.mine.get('streams', {})
         reasons = {
-            name: stream.load_state_dict(states[name])
-            for name, stream in self.streams().items()
+            name: loader.load_state_dict(states[name])
+            for name, loader in self.loaders().items()
             if name in states
         }
         return reasons.get('train', [])
 
-    def begin(self) -> list[str]:
-        reasons = {name: stream.begin() for name, stream in self.streams().items()}
+    def begin(self) -> list[ResumeWarning]:
+        reasons = {name: loader.begin() for name, loader in self.loaders().items()}
         return reasons.get('train', [])
 
 
@@ -96,10 +103,10 @@ class Machine(Part):
     def shared_entries(self) -> SharedState:
         return {'machine': self._facts()}
 
-    def restore(self, saved: Saved) -> list[str]:
+    def restore(self, saved: Saved) -> list[ResumeWarning]:
         then = saved.shared.get('machine', {})
         return [
-            Doubt(f'{name} was {then[name]} and is {now}')
+            ResumeWarning(f'{name} was {then[name]} and is {now}', certain=False)
             for name, now in self._facts().items()
             if then.get(name, now) != now
         ]
@@ -130,14 +137,30 @@ class Log(Part):
             'info': self._info(),
         }
 
+    def rank_entries(self) -> RankState:
+        """A logged mean may reach back before a resume, and is over each rank's own values."""
+        if comm.rank() == 0:
+            return {}
+        scalars = self.hub.saved_scalars()
+        own = [
+            key
+            for key in scalars
+            if key.startswith(('train/', 'batch/')) and not is_rate(key.removeprefix('train/'))
+        ]
+        return {
+            'scalars': {key: scalars[key] for key in own if not key.endswith('time')},
+            'info': {SKIPPED: self.hub.get_info(SKIPPED, [])},
+        }
+
     def reset(self) -> None:
         self.hub.forget()
 
-    def restore(self, saved: Saved) -> list[str]:
+    def restore(self, saved: Saved) -> list[ResumeWarning]:
         if saved.shared:
             own = self.folder.timestamp
             self.folder.continues[:] = [each for each in saved.shared['folders'] if each != own]
-            self.hub.restore(saved.shared['scalars'], saved.shared['info'])
+            scalars = {**saved.shared['scalars'], **saved.mine.get('scalars', {})}
+            self.hub.restore(scalars, {**saved.shared['info'], **saved.mine.get('info', {})})
         else:
             info = saved.content.get('message_hub', {}).get('runtime_info', {})
             self.hub.restore({}, {key: value for key, value in info.items() if key != 'cfg'})

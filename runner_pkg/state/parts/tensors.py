@@ -1,83 +1,114 @@
 """The weights of the model and of the loss, and their gradients."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import nn
 
+from runner_pkg.compat.modules import state_with_variables, with_layer_versions
 from runner_pkg.compat.optim import accumulation, pending_steps
 from runner_pkg.distributed import fsdp, wrappers
-from runner_pkg.errors import a_few
-from runner_pkg.models.accumulation import Window
-from runner_pkg.models.learner import Learner
-from runner_pkg.models.loss import load_loss_state, loss_parameters, loss_state
+from runner_pkg.errors import ResumeWarning, a_few
+from runner_pkg.loops.accumulation import Window
+from runner_pkg.loops.loss import load_loss_state, loss_parameters, loss_state
+from runner_pkg.loops.train_module import TrainModule
 from runner_pkg.state import reshaping, weights
 from runner_pkg.state.layout import Checkpoint, RankState, SharedState, State, Tensors
 from runner_pkg.state.parts.base import Part, Saved
 from runner_pkg.state.saving import SaveRequest
-from runner_pkg.tracking.doubt import Doubt
 
 
 class ModelWeights(Part):
-    """Weights that training added or reshaped wait for a hook to do so again: see `catch_up`."""
+    """Weights that training added or reshaped wait for `load_deferred`: a hook may do so again."""
 
-    def __init__(self, learner: Learner) -> None:
-        self.learner = learner
+    def __init__(self, train_module: TrainModule) -> None:
+        self.train_module = train_module
         self._late: dict[str, State] = {}
+        # Until `begin`: the file's weights, and the tensors that took them.
+        self._loaded: tuple[Mapping[str, State], dict[str, State]] | None = None
 
     @cached_property
     def as_built(self) -> str:
-        return reshaping.layout_of(self.learner.module)
+        return reshaping.layout_of(self.train_module.module)
 
     def file_entries(self, request: SaveRequest) -> Checkpoint:
-        return {'state_dict': self.learner.module.state_dict()}
+        return {'state_dict': self.train_module.module.state_dict()}
 
     def shared_entries(self) -> SharedState:
-        order = wrappers.bucket_order(self.learner.model)
+        order = wrappers.bucket_order(self.train_module.model)
         return {'bucket_order': order, 'model_as_built': self.as_built}
 
-    def restore(self, saved: Saved) -> list[str]:
-        module, state = self.learner.module, saved.content['state_dict']
+    def restore(self, saved: Saved) -> list[ResumeWarning]:
+        module, state = self.train_module.module, saved.content['state_dict']
         if saved.shared.get('model_as_built') == self.as_built:
+            for own in (*saved.ranks[:1], saved.mine):  # a validation may have moved them since
+                if buffers := own.get('buffers'):
+                    state = with_layer_versions({**state, **buffers}, state)
             self._late = weights.load_what_fits(module, state)
+            self._loaded = state, state_with_variables(module)
         else:
             weights.load_exactly(module, state, saved.path)
-        wrappers.restore_bucket_order(self.learner.model, saved.shared.get('bucket_order', []))
+        wrappers.restore_bucket_order(self.train_module.model, saved.shared.get('bucket_order', []))
         return []
 
-    def begin(self) -> list[str]:
-        if self._late:
-            self._late = weights.load_what_fits(self.learner.module, self._late)
-        return []
+    def fill_new_layers(self, to_come: Collection[str]) -> None:
+        """Once attributes are restored, which may have put other layers in place.
 
-    def catch_up(self) -> list[str]:
+        Late weights go on waiting, since a hook may yet replace their layer once more. So do those
+        under the paths `to_come`.
+        """
+        loaded, self._loaded, module = self._loaded, None, self.train_module.module
+        if loaded is None:
+            return
+        (state, took), now = loaded, state_with_variables(module)
+        inside = tuple(f'{path.removeprefix("model.")}.' for path in to_come)
+        self._late.update({key: state[key] for key in state if key.startswith(inside)})
+        own = set(map(id, (*module.parameters(), *module.buffers())))
+        new = {k: state[k] for k in state if id(now.get(k)) in own and now[k] is not took.get(k)}
+        if new or self._late:
+            weights.load_what_fits(module, {**new, **self._late})
+
+    def load_deferred(self) -> list[ResumeWarning]:
         late, self._late = self._late, {}
         if late:
-            reshaping.make_room(self.learner.module, late, self.learner.device)
-            late = weights.load_what_fits(self.learner.module, late)
+            reshaping.make_room(self.train_module.module, late, self.train_module.device)
+            late = weights.load_what_fits(self.train_module.module, late)
         text = f'training added {a_few(list(late))} to the model, and nothing has done so again'
-        return [text] if late else []
+        return [ResumeWarning(text)] if late else []
 
 
-@dataclass(frozen=True)
+@dataclass
 class LossWeights(Part):
-    learner: Learner
+    train_module: TrainModule
+    _loaded: tuple[Mapping[str, State], dict[str, State]] | None = None
+
+    def begin(self) -> list[ResumeWarning]:
+        """After attributes, which may have put other tensors in place."""
+        if self._loaded:
+            (state, took), self._loaded = self._loaded, None
+            new = {k: v for k, v in loss_state(self.train_module).items() if v is not took.get(k)}
+            load_loss_state(self.train_module, state, new)
+        return []
 
     def file_entries(self, request: SaveRequest) -> Checkpoint:
-        state = loss_state(self.learner)
+        state = loss_state(self.train_module)
         return {'loss_state_dict': state} if state else {}
 
-    def restore(self, saved: Saved) -> list[str]:
-        own = loss_state(self.learner)
-        lacking = load_loss_state(self.learner, saved.content.get('loss_state_dict', {}), own)
+    def restore(self, saved: Saved) -> list[ResumeWarning]:
+        own = loss_state(self.train_module)
+        self._loaded = saved.content.get('loss_state_dict', {}), own
+        lacking = load_loss_state(self.train_module, *self._loaded)
         frozen = {k for k, v in own.items() if isinstance(v, nn.Parameter) and not v.requires_grad}
         lacking = [key for key in lacking if key not in frozen]
         if not lacking:
             return []
         return [
-            Doubt(f"the file lacks the loss's {lacking[0]}, which matters if training changed it")
+            ResumeWarning(
+                f"the file lacks the loss's {lacking[0]}, which matters if training changed it",
+                certain=False,
+            )
         ]
 
 
@@ -85,53 +116,55 @@ class LossWeights(Part):
 class Gradients(Part):
     """Those of an accumulation that is under way, and any that a step has left for the next."""
 
-    learner: Learner
+    train_module: TrainModule
 
     def _are_pending(self) -> bool:
         """Whether an accumulation may be under way. Under FSDP only one that is counts, since
         looking for gradients there takes an exchange for each unit."""
-        if fsdp.is_sharded(self.learner.model):
-            return any(map(pending_steps, self.learner.wrappers))
-        return any(accumulation(each) > 1 for each in self.learner.wrappers)
+        if fsdp.is_sharded(self.train_module.model):
+            return any(map(pending_steps, self.train_module.wrappers))
+        return any(accumulation(each) > 1 for each in self.train_module.wrappers)
 
     def file_entries(self, request: SaveRequest) -> Checkpoint:
-        if not (request.optimizer and self.learner.shards_gradients and self._are_pending()):
+        if not (request.optimizer and self.train_module.shards_gradients and self._are_pending()):
             return {}
-        return {'sharded_gradients': _gradients(self.learner.module.named_parameters())}
+        return {'sharded_gradients': _gradients(self.train_module.module.named_parameters())}
 
     def rank_entries(self) -> RankState:
-        windows = {name: (each.unit, each.total) for name, each in self.learner.windows.items()}
-        is_pending, learner = self._are_pending(), self.learner
-        if not is_pending and fsdp.is_sharded(learner.model):
+        windows = {
+            name: (each.unit, each.total) for name, each in self.train_module.windows.items()
+        }
+        is_pending, train_module = self._are_pending(), self.train_module
+        if not is_pending and fsdp.is_sharded(train_module.model):
             return {'windows': windows}
-        own = () if learner.shards_gradients else fsdp.local_parameters(learner.module)
-        groups = (group for each in learner.wrappers for group in each.optimizer.param_groups)
+        own = () if train_module.shards_gradients else fsdp.local_parameters(train_module.module)
+        groups = (group for each in train_module.wrappers for group in each.optimizer.param_groups)
         trained = {id(parameter) for group in groups for parameter in group['params']}
         of_model = _gradients(each for each in own if is_pending or id(each[1]) in trained)
-        of_loss = _gradients(loss_parameters(learner).items())
+        of_loss = _gradients(loss_parameters(train_module).items())
         return {'gradients': of_model, 'loss_gradients': of_loss, 'windows': windows}
 
     def reset(self) -> None:
-        for module in self.learner.modules:
+        for module in self.train_module.modules:
             module.zero_grad(set_to_none=True)
-        for _, parameter in fsdp.local_parameters(self.learner.module):
+        for _, parameter in fsdp.local_parameters(self.train_module.module):
             parameter.grad = None
 
-    def restore(self, saved: Saved) -> list[str]:
+    def restore(self, saved: Saved) -> list[ResumeWarning]:
         # With other ranks than before, each takes the mean, which is what they would come to.
         sources = [saved.mine] if saved.same_ranks else saved.ranks
-        self.learner.windows.clear()
+        self.train_module.windows.clear()
         for name, (unit, _) in saved.mine.get('windows', {}).items():
             totals = [float(each['windows'][name][1] or 0) for each in sources]
-            self.learner.windows[name] = Window(unit, sum(totals) / len(totals))
+            self.train_module.windows[name] = Window(unit, sum(totals) / len(totals))
         if saved.mine.get('gradients'):
-            parameters = fsdp.local_parameters(self.learner.module)
+            parameters = fsdp.local_parameters(self.train_module.module)
             _set_gradients(parameters, [each['gradients'] for each in sources])
-        for name, parameter in self.learner.module.named_parameters():
+        for name, parameter in self.train_module.module.named_parameters():
             if (shared := saved.content.get('sharded_gradients', {}).get(name)) is not None:
                 parameter.grad = fsdp.sharded_as(parameter, shared).to(parameter.device)
         of_loss = [each.get('loss_gradients', {}) for each in sources]
-        _set_gradients(loss_parameters(self.learner).items(), of_loss)
+        _set_gradients(loss_parameters(self.train_module).items(), of_loss)
         return []
 
 

@@ -174,3 +174,17 @@ def test_a_straggler_that_changes_with_the_step_is_not_called_traffic(run):
         return steps + waits
 
     assert places(run(rank(0), rank(1))) == [('straggler', 'another rank in each step')]
+
+
+@pytest.mark.parametrize(
+    'kernel, is_advised',
+    [
+        ('sm80_xmma_gemm_f32f32_f32f32_f32_tn_n_tilesize128x128x8', True),
+        ('cutlass_80_simt_sgemm_256x128_8x4_nn_align1', True),
+        ('sm80_xmma_gemm_f32f32_tf32f32_f32_tn_n_tilesize128x128x16', False),
+        ('volta_sgemm_128x64_nn', False),
+    ],
+)
+def test_tf32_is_advised_for_float32_products_on_a_gpu_that_has_it(run, kernel, is_advised):
+    use = run([STEP, span(kernel, 0, 40, 'kernel', tid=7)]).traces[0].use
+    assert ('TF32' in use.unused) == is_advised

@@ -2,7 +2,8 @@
 
 Its tensors are plain `torch.Tensor`s whose memory is the host's, and torch's CPU kernels work on
 them. What it imitates is the rest of a GPU: see `torch.sim`, in api.py. It proves logic, never
-speed. It needs torch 2.10, and cannot be taken out of a process again.
+speed. It needs torch 2.10, and cannot be taken out of a process again. torch gives it a thread for
+backward on device 0 alone, so device 1 needs `torch.autograd.set_multithreading_enabled(False)`.
 """
 
 import torch

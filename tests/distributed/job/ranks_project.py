@@ -34,18 +34,15 @@ class AlikeAtFirst(torch.utils.data.IterableDataset):
 class Points(torch.utils.data.Dataset):
     """The first feature is a hundredth of the index, so a batch says which samples it holds."""
 
-    def __init__(self, size=96, slow_rank=None, ignored=False):
+    def __init__(self, size=96, ignored=False):
         self.ignored = ignored
         self.points = torch.randn(size, 6, generator=torch.Generator().manual_seed(1))
         self.points[:, 0] = torch.arange(size) / 100
-        self.slow_rank = slow_rank
 
     def __len__(self):
         return len(self.points)
 
     def __getitem__(self, index):
-        if comm.rank() == self.slow_rank:
-            time.sleep(0.015)
         if self.ignored and self.points[index, 4] > 0:
             return self.points[index], torch.tensor(-100)
         return self.points[index], self.points[index, 1:4].argmax()
@@ -80,35 +77,18 @@ class Block(nn.Sequential):
 class Net(nn.Module):
     """Its width of 7 divides evenly among neither two nor three ranks."""
 
-    def __init__(self, noisy=False, unused=False, slow_rank=None):
+    def __init__(self, noisy=False, unused=False):
         super().__init__()
         self.stem = nn.Linear(6, 7)
         self.blocks = nn.ModuleList([Block(noisy), Block(noisy)])
         self.head = nn.Linear(7, 3)
         self.spare = nn.Linear(2, 2) if unused else None
-        self.slow_rank = slow_rank
 
     def forward(self, points):
-        if comm.rank() == self.slow_rank:
-            time.sleep(0.06)
         hidden = self.stem(points)
         for block in self.blocks:
             hidden = block(hidden)
         return self.head(hidden)
-
-
-@DATASETS.register_module()
-class Ragged(Points):
-    def __getitem__(self, index):
-        point, label = super().__getitem__(index)
-        return point.expand(40 if index % 4 in (0, 3) else 1, 6), label
-
-
-@MODELS.register_module()
-class SlowWithLength(Net):
-    def forward(self, points):
-        time.sleep(0.001 * points.shape[1])
-        return super().forward(points.mean(1))
 
 
 @MODELS.register_module()
@@ -227,6 +207,8 @@ class Tempered(nn.Module):
 
 
 def indices_in(batch):
+    if isinstance(batch, dict):
+        return []
     return (batch[0][:, 0] * 100).round().long().tolist()
 
 
@@ -241,6 +223,10 @@ class Census(BaseMetric):
 
     def compute_metrics(self, results):
         return {'count': len(results), 'in_order': float(results == list(range(len(results))))}
+
+
+class Padding(torch.utils.data.DistributedSampler):
+    """A subclass, of which the runner knows nothing."""
 
 
 def _whole(model):
@@ -276,6 +262,9 @@ class Witness(Hook):
         )
         with torch.random.fork_rng():
             self.seen['noise'] = torch.rand(4).tolist()
+
+    def state_dict(self):
+        """It tells of this process alone."""
 
     def before_train_iter(self, runner, batch_idx, data_batch=None):
         self.seen['indices'].append(indices_in(data_batch))
@@ -346,21 +335,6 @@ class Fault(Hook):
 
 
 @HOOKS.register_module()
-class SlowLink(Hook):
-    """Gradients arrive late, as over a slow network."""
-
-    def before_train(self, runner):
-        def reduce(state, bucket):
-            share, arrived = bucket.buffer().div_(runner.world_size), torch.futures.Future()
-            # A timer, because a callback on a finished future would run inside backward.
-            late = threading.Timer(0.06, arrived.set_result, [share])
-            dist.all_reduce(share, async_op=True).get_future().then(lambda _: late.start())
-            return arrived
-
-        runner.model.register_comm_hook(None, reduce)
-
-
-@HOOKS.register_module()
 class HeldWriter(Hook):
     """Shards cannot be written before step 3 is done, which a save that blocks would prevent."""
 
@@ -410,3 +384,22 @@ class Rooted(Net):
         if comm.rank() == 1 and len(points) > self.room:
             scaled.register_hook(lambda _: torch.empty(1 << 60, dtype=torch.uint8))
         return super().forward(scaled + scaled.square().sum(1, keepdim=True).sqrt())
+
+
+class OverTokens(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = torch.nn.Embedding(5, 4), torch.nn.Linear(4, 5)
+
+    def forward(self, ids, labels):
+        scores = self.head(self.embed(ids)).transpose(1, 2)
+        return torch.nn.functional.cross_entropy(scores, labels, reduction='sum') / (
+            labels != -100
+        ).sum().clamp(min=1)
+
+
+def prompts():
+    """The first has been cut off before its answer."""
+    ids = torch.randint(5, (8, 6), generator=torch.Generator().manual_seed(0))
+    answers = ids.masked_fill(torch.arange(6) >= torch.arange(8)[:, None], -100)
+    return [dict(ids=row, labels=labels) for row, labels in zip(ids, answers, strict=True)]

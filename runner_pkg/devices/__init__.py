@@ -1,1 +1,0 @@
-"""What differs between the CPU and each kind of accelerator."""

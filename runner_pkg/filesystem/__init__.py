@@ -1,1 +1,0 @@
-"""Writing files safely, and locking a folder."""

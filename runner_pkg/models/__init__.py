@@ -1,1 +1,0 @@
-"""The model with what trains it, and running it outside a step."""

@@ -1,0 +1,1 @@
+"""The state inside users' objects: finding it, keeping it, and putting it back."""

@@ -1,1 +1,0 @@
-"""The record of where every second of a run goes."""

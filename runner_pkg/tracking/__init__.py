@@ -1,1 +1,0 @@
-"""State that users' objects have without offering it: attributes and random generators."""
