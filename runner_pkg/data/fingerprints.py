@@ -22,6 +22,7 @@ class Field(NamedTuple):
     size: int
     axes: int
     is_whole_numbers: bool
+    distinct_values: int
 
 
 # The largest field comes first. It is empty if nothing of the batch can be read on the host.
@@ -35,16 +36,21 @@ def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
     if hasattr(type(value), '__array_interface__'):  # an image
         yield np.asarray(value)
         return
-    if isinstance(value, Mapping):
-        parts: Any = value.values()
-    elif isinstance(value, list | tuple):
-        parts = value
+    if isinstance(value, list | tuple):
+        parts: Any = value
+    elif isinstance(value, Mapping):
+        parts = _by_key(value)
     elif hasattr(type(value), 'to_dict'):  # a graph, or one of mmengine's data elements
         parts = [value.to_dict()]
     else:
-        parts = getattr(value, '__dict__', {}).values()
+        parts = _by_key(getattr(value, '__dict__', {}))
     for part in parts if depth < MOST_DEPTH else ():
         yield from _leaves(part, depth + 1)
+
+
+def _by_key(fields: Mapping[Any, Any]) -> list[Any]:
+    """Keys that come from a set, as a data element's do, have another order in each process."""
+    return [value for _, value in sorted(fields.items(), key=lambda item: str(item[0]))]
 
 
 def _as_array(leaf: Any) -> NDArray[Any] | None:
@@ -75,7 +81,7 @@ def fingerprint_of(batch: Any) -> Fingerprint:
         checksum = zlib.crc32(values.tobytes(), array.size)
         kind = array.dtype.kind
         is_whole = kind in 'iub' or (kind == 'f' and bool((values == values.round()).all()))
-        fields.append(Field(checksum, array.size, array.ndim, is_whole))
+        fields.append(Field(checksum, array.size, array.ndim, is_whole, len(np.unique(values))))
     return fields
 
 
@@ -115,7 +121,11 @@ def without_noise(before: Fingerprint, now: Fingerprint, again: Fingerprint) -> 
 
 def has_other_labels(before: Fingerprint, now: Fingerprint) -> bool:
     """Whether the inputs are the same, and whole numbers that come with them are not."""
-    if len(before) != len(now) or not now or before[0] != now[0] or now[0].axes < 2:
+    if len(before) != len(now) or not now:
+        return False
+    # Of token ids, their mask and their tags, which have one size, the ids vary most.
+    inputs = max(range(len(now)), key=lambda index: (now[index].size, now[index].distinct_values))
+    if before[inputs] != now[inputs] or now[inputs].axes < 2:
         return False
     changed = [new for old, new in zip(before, now, strict=True) if old != new]
     return bool(changed) and all(field.is_whole_numbers for field in changed)

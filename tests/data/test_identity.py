@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from mmengine.structures import BaseDataElement
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, random_split
 
 from runner_pkg import ConfigError
+from runner_pkg.data.fingerprints import fingerprint_of, has_other_labels, row_checksums
 from tests import kit
 
 POINTS = torch.randn(120, 4, generator=torch.Generator().manual_seed(0))
@@ -113,3 +115,34 @@ def test_a_split_by_samplers_is_checked_too(tmp_path):
     train(tmp_path, subsets(0), by_sampler)
     with pytest.raises(ConfigError, match='samples that were held out'):
         train(tmp_path, subsets(1), by_sampler, 3)
+
+
+class InOrder(BaseDataElement):
+    """As a data element is in a process whose hash seed gives its sets this order."""
+
+    def all_keys(self):
+        return self.order
+
+
+@pytest.mark.parametrize('kind', ['dict', 'data element'])
+def test_the_order_of_a_batchs_keys_changes_no_fingerprint(kind):
+    fields = {'image': POINTS, 'boxes': POINTS + 1, 'label': LABELS, 'flipped': 1 - LABELS}
+
+    def batch(keys):
+        if kind == 'dict':
+            return {key: fields[key] for key in keys}
+        element = InOrder(**fields)
+        vars(element)['order'] = keys
+        return element
+
+    one, other = batch([*fields]), batch([*fields][::-1])
+    assert len(fingerprint_of(one)) == 4 and fingerprint_of(one) == fingerprint_of(other)
+    assert row_checksums(one) == row_checksums(other)
+
+
+def test_other_tags_are_told_from_other_tokens_of_the_same_size():
+    ids = torch.randint(1000, (4, 16), generator=torch.Generator().manual_seed(0))
+    batch = {'attention_mask': torch.ones_like(ids), 'input_ids': ids, 'labels': ids % 3}
+    before = fingerprint_of(batch)
+    assert has_other_labels(before, fingerprint_of({**batch, 'labels': 2 - ids % 3}))
+    assert not has_other_labels(before, fingerprint_of({**batch, 'input_ids': ids + 1}))

@@ -39,5 +39,15 @@ def test_a_slow_transform_is_named_by_its_class(lab, tmp_path, workers):
 def test_a_smoke_run_warns_only_that_these_validate_on_their_training_images(lab, tmp_path, name):
     no_test = ('test_dataloader=None', 'test_evaluator=None')
     printed = lab.train(CONFIGS / f'{name}.py', tmp_path, '--smoke', '--cfg-options', *no_test)
-    (warning,) = [line for line in printed.splitlines() if 'WARNING' in line]
-    assert '64 of the 64 validation samples are in the training set' in warning
+    warnings = [line for line in printed.splitlines() if 'WARNING' in line]
+    assert len(warnings) == 1, printed
+    assert '64 of the 64 validation samples are in the training set' in warnings[0]
+
+
+def test_a_resume_under_another_hash_seed_finds_the_same_data(lab, tmp_path, monkeypatch):
+    """A data element keeps its fields in sets."""
+    monkeypatch.setenv('PYTHONHASHSEED', '1')
+    lab.train(CONFIGS / 'detr.py', tmp_path, '--cfg-options', 'train_cfg.max_epochs=1')
+    monkeypatch.setenv('PYTHONHASHSEED', '2')
+    printed = lab.train(CONFIGS / 'detr.py', tmp_path, '--resume')
+    assert 'Resum' in printed and 'WARNING' not in printed, printed
