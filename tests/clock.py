@@ -34,6 +34,7 @@ _installed = ExitStack()
 class Clock:
     def __init__(self):
         self.now_s = self.cpu_s = 0.0
+        self.slowness = 1  # of operators
         self._due_s = {}  # by the timer that is to ring
 
     def advance_to(self, moment_s, *, busy):
@@ -157,8 +158,13 @@ class costed_operators(TorchDispatchMode):
         kwargs = kwargs or {}
         result = operator(*args, **kwargs)
         # In one piece, since Python handles a signal only once a call into C has returned.
-        _clock.advance_to(_clock.now_s + _cost_s(operator, args, kwargs, result), busy=True)
+        cost_s = _clock.slowness * _cost_s(operator, args, kwargs, result)
+        _clock.advance_to(_clock.now_s + cost_s, busy=True)
         return result
+
+
+def slowed(factor):
+    return patch.object(_clock, 'slowness', factor)
 
 
 def _cost_s(operator, args, kwargs, result):

@@ -34,6 +34,9 @@ _DECODING = Work(
     'stay in the loader.',
     in_loader=True,
 )
+_REGROWING = Work(
+    '', 'copies all that it has gathered so far', 'Append to a list, and join it once at the end.'
+)
 WORKS = (
     Work(
         r'gc\.collect|empty_cache',
@@ -103,13 +106,6 @@ WORKS = (
         'searches a collection for each item',
         'If that is a list, make it a set once.',
     ),
-    Work(
-        r'(\bNone\]|unsqueeze\(\d\)) *- *[\w.]+',
-        'broadcasts a difference for every pair',
-        'For distances use torch.cdist, or one matrix product.',
-        0.05,
-        in_loader=False,
-    ),
     _DECODING,
     Work(
         r'tokeniz|encode_plus|\bspacy|\bnltk',
@@ -141,11 +137,6 @@ WORKS = (
         'Keep the data as one tensor, and index it; or use np.stack and torch.from_numpy.',
     ),
     Work(
-        r'(?m)^(\w[\w.]*) = (torch\.cat|np\.(append|concatenate|[vh]stack))\([\[(]*\1\b',
-        'copies all that it has gathered so far',
-        'Append to a list, and join the list once at the end.',
-    ),
-    Work(
         r'^torch\.(default_collate|TensorDataset|Subset|_MapDatasetFetcher|\w*Sampler\.)',
         'fetches each sample by itself, and stacks them',
         'Index a whole batch at once: give the dataset a __getitems__, or slice the tensors.',
@@ -156,6 +147,8 @@ WORKS = (
 
 def work_at(site: Site, *, in_loader: bool) -> Work | None:
     line = line_of(site)
+    if line and line.regrows:
+        return _REGROWING
     below = site.frames[site.frames.index(line) :] if line else []
     evidence = [site.call, *site.modules, line.code if line else '', *(f.function for f in below)]
     # The call alone is tried first, because its line may hold other calls too.

@@ -1,5 +1,6 @@
 """The costliest lines of each phase, whether or not anything is wrong with them."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from runner_pkg.analysis.timeline import Stack
 
 MOST_IN_A_PHASE = 5
 LEAST_SHARE = 0.005
+MOST_PRINTED, LEAST_SHARE_PRINTED = 3, 0.02
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,11 @@ class CostlyLine:
     call: str
     seconds: float
     share: float
+
+    @property
+    def is_only_a_way_in(self) -> bool:
+        """As `loss.backward()` is, where no watched step tells what lies behind it."""
+        return self.phase == 'backward' and 'backward' in self.call
 
 
 def _stacks_by_phase(run: Evidence) -> Iterator[tuple[str, list[Stack]]]:
@@ -59,3 +66,19 @@ def _row(phase: str, stacks: list[Stack], train_s: float) -> CostlyLine:
     if (at := line_of(site)) is None:
         return CostlyLine(phase, None, None, None, None, site.call, seconds, share)
     return CostlyLine(phase, at.file, at.line, at.function, at.code, call_of(site), seconds, share)
+
+
+def summary_of(lines: list[CostlyLine]) -> list[str]:
+    """The costliest of the user's and the model's lines, in all phases of training together."""
+    by_place: defaultdict[tuple[str, int], list[CostlyLine]] = defaultdict(list)
+    for row in lines:
+        if row.file and row.line and row.phase != 'startup' and not row.is_only_a_way_in:
+            by_place[row.file, row.line].append(row)
+    shares = {place: sum(row.share for row in rows) for place, rows in by_place.items()}
+    text = [
+        f'    {shares[file, line]:4.0%}  {os.path.basename(file)}:{line}  '
+        f'{by_place[file, line][0].code or ""}'.rstrip()
+        for file, line in sorted(shares, key=lambda place: -shares[place])[:MOST_PRINTED]
+        if shares[file, line] >= LEAST_SHARE_PRINTED
+    ]
+    return ['  The costliest lines, forward and backward:', *text] if text else []

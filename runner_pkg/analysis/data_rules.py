@@ -8,7 +8,7 @@ from typing import Any
 from runner_pkg.analysis.advice import Work, joined_by_work
 from runner_pkg.analysis.evidence import COMPUTE, SHARED, Evidence, about
 from runner_pkg.analysis.finding import MIN_SPEEDUP, Finding, counted
-from runner_pkg.analysis.line_rules import fix_for
+from runner_pkg.analysis.line_rules import UNKNOWN_LEFT, fix_for
 from runner_pkg.analysis.lines import LEAST_SAMPLES, Hotspot, passes_through, scaled_to
 from runner_pkg.analysis.rules import rule
 
@@ -148,11 +148,8 @@ def data_loading(run: Evidence) -> list[Finding]:
         doing = 'computes' if batch.is_cpu_bound else 'waits on something outside the CPU'
         summary += f', which {work.what if work else doing}'
     summary += '.'
-    by_workers = (
-        _more_workers(run, batch, where, spent_s, summary)
-        if batch.total_s >= 2 * HANDOVER_S
-        else []
-    )
+    is_worth_a_worker = batch.total_s >= 2 * HANDOVER_S
+    by_workers = _more_workers(run, batch, where, spent_s, summary) if is_worth_a_worker else []
     if (spent_s * part if by_workers else spent_s) < HEAVY_SHARE * run.train_s:
         return by_workers
     if by_workers and not hotspot:
@@ -162,16 +159,18 @@ def data_loading(run: Evidence) -> list[Finding]:
         if hotspot
         else f'Make {where.split(" (")[0]} cheap.'
     )
-    if facts.iterable:
+    if facts.takes_workers and facts.iterable:
         fix += ' More workers help only if the dataset divides itself among them.'
-    elif not by_workers and batch.total_s >= 2 * HANDOVER_S:
-        busy = 'No core is free, so more workers' if batch.is_cpu_bound else 'Workers'
-        fix += f' {busy} will not help.'
-    left = (work.left if work else 0.05) if hotspot else 0.0
-    low_s, saving_s, high_s = (
-        _saving_if_cheaper(run, batch, part * each) for each in (0.7, 1 - left, 1)
-    )
-    savings, site = (low_s, saving_s, high_s), hotspot.site if hotspot else None
+    elif facts.takes_workers and not by_workers and batch.is_cpu_bound and is_worth_a_worker:
+        fix += ' No core is free, so more workers will not help.'
+    left = (work.left if work else UNKNOWN_LEFT) if hotspot else 0.0
+    keys = {run.lines.key_of(stack.site) for stack in hotspot.stacks} if hotspot else set()
+    validating = (s.seconds for s in run.stacks('validation') if run.lines.key_of(s.site) in keys)
+    mended_s = _saving_if_cheaper(run, batch, part * (1 - left)) + (1 - left) * sum(validating)
+    # The change may well take the rest of the batch's cost with it.
+    high_s = max(mended_s, _saving_if_cheaper(run, batch, (1 + part) / 2))
+    savings = 0.5 * mended_s, mended_s, run.if_mended(high_s, 0)[2]
+    site = hotspot.site if hotspot else None
     cheaper = run.finding('data_loading', where, spent_s, savings, summary, fix, at=site)
     return [*cheaper, *by_workers]
 
@@ -198,7 +197,9 @@ def _more_workers(
     run: Evidence, batch: Batch, where: str, spent_s: float, summary: str
 ) -> list[Finding]:
     facts = run.facts
-    choices = range(facts.workers + 1, max(MAX_WORKERS, 2 * facts.workers) + 1)
+    most = min(max(1, int(run.cores)), max(MAX_WORKERS, 2 * facts.workers))
+    if not (facts.takes_workers and (choices := range(facts.workers + 1, most + 1))):
+        return []
     savings = {workers: _saving_with(run, batch, workers, 0.5) for workers in choices}
     top_s = max(savings.values())
     workers = next(w for w, s in savings.items() if s >= top_s - 0.04 * (run.train_s - top_s))

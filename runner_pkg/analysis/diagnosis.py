@@ -1,11 +1,20 @@
 """From a run's timelines to where its time went, and what to do about it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from runner_pkg.analysis import data_rules, line_rules, rank_rules, step_rules, time_rules, trends
-from runner_pkg.analysis.costly_lines import CostlyLine, costly_lines
+from runner_pkg.analysis import (
+    data_rules,
+    flow_rules,
+    line_rules,
+    loop_rules,
+    rank_rules,
+    step_rules,
+    time_rules,
+    trends,
+)
+from runner_pkg.analysis.costly_lines import CostlyLine, costly_lines, summary_of
 from runner_pkg.analysis.device_use import DeviceUse, device_use, rate
 from runner_pkg.analysis.evidence import COMPUTE, Evidence
 from runner_pkg.analysis.finding import Finding, counted, worth_listing
@@ -17,7 +26,7 @@ from runner_pkg.files import OUR_JSON, make_way, write_json
 from runner_pkg.timer import HOOK
 
 # Importing these modules registers their rules.
-_REGISTERED = data_rules, line_rules, rank_rules, step_rules, time_rules
+_REGISTERED = data_rules, flow_rules, line_rules, loop_rules, rank_rules, step_rules, time_rules
 FORMAT = 1
 LEAST_STEPS = 4
 CROWDED_SHARE = 0.25
@@ -146,6 +155,7 @@ class Diagnosis:
         model_s = sum(s or 0 for name, s in self.phases.items() if name.startswith(COMPUTE))
         if model_s < self.train_s / 2:
             lines[0] += ' One-off costs and small gains do not count.'
+        lines += summary_of(self.costly_lines)
         if hot := [each for each in self.modules[:3] if each.share >= 0.01]:
             layers = ', '.join(f'{each.title} {each.share:.0%}' for each in hot)
             flops = self.device.flops_per_s
@@ -182,7 +192,10 @@ def diagnose(run: Run) -> Diagnosis:
     # `report` imports none of the user's code, so it takes what their rules found in the run.
     saved = [each for each in run.saved_findings() if not each.rule.startswith('runner_pkg.')]
     findings += [each for each in saved if each.rule and each.rule not in RULES]
-    findings = list(map(in_code, findings)) if first.facts.script else findings
+    if first.facts.script:
+        findings = list(map(in_code, findings))
+    elif not first.facts.has_config_file:
+        findings = [replace(finding, has_config_file=False) for finding in findings]
     train_s = evidence.train_s
     classes, memory = first.inside.classes, first.data.worker_memory if first.data else []
     found = trends.find(first.series, first.inside.holders)

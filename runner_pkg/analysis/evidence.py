@@ -7,7 +7,7 @@ from statistics import median_low
 from typing import Any
 
 from runner_pkg.analysis.finding import Finding
-from runner_pkg.analysis.lines import Lines, call_of, line_of, scaled_to
+from runner_pkg.analysis.lines import Lines, call_of, is_on, line_of, scaled_to
 from runner_pkg.analysis.timeline import Call, RankTimeline, Site, Stack
 
 WAITING = 'waiting_for_ranks'
@@ -124,6 +124,25 @@ class Evidence:
 
     def backward_s(self, calls: Iterable[Call]) -> float:
         return sum(each.backward_s for each in calls) * self._steps_like_the_watched('backward')
+
+    def whole_run_s(self, forward_s: float, backward_s: float) -> float:
+        """What so many seconds of the watched step come to in all steps."""
+        forward, backward = map(self._steps_like_the_watched, ('forward', 'backward'))
+        return forward_s * forward + backward_s * backward
+
+    def validation_s(self, lines: Iterable[tuple[str, int]]) -> float:
+        """What these lines take of it. On a device, samples do not show that."""
+        wanted = set(lines) if self.on_cpu else set()
+        return sum(each.seconds for each in self.stacks('validation') if is_on(each.site, wanted))
+
+    def if_mended(self, spent_s: float, left: float) -> tuple[float, float, float]:
+        """The low, likely and high saving from changing code, which usually leaves `left` of it.
+
+        A change may do half as well, or remove it all and spare the caches for the rest too.
+        """
+        likely_s = (1 - left) * spent_s
+        most_s = min(spent_s, 2 * likely_s)
+        return 0.5 * likely_s, likely_s, most_s + 0.15 * max(0.0, self.train_s - spent_s)
 
     def _steps_like_the_watched(self, phase: str) -> float:
         """A watched step runs slower on the CPU, so there it only gives shares."""

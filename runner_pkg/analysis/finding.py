@@ -24,6 +24,7 @@ class Finding:
     code: str | None = None  # the text of that line
     call: str | None = None  # the library call below it
     changes_results: bool = False  # beyond the last bits and the stream of random numbers
+    has_config_file: bool = True  # or else `cfg_options` are for the Runner's arguments
 
     def lines(self) -> list[str]:
         low, high = self.speedup_range
@@ -44,7 +45,9 @@ class Finding:
     @property
     def flags(self) -> str:
         options = (f'{key}={value}' for key, value in self.cfg_options.items())
-        return shlex.join(['--cfg-options', *options])
+        if self.has_config_file:
+            return shlex.join(['--cfg-options', *options])
+        return f"{', '.join(options)} in the Runner's arguments"
 
 
 def worth_listing(findings: Iterable[Finding]) -> list[Finding]:

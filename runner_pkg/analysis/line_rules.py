@@ -4,23 +4,36 @@ In a healthy run the costliest lines are layers. So only the time outside their 
 """
 
 import re
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 
 from runner_pkg.analysis.advice import Work, joined_by_work
 from runner_pkg.analysis.evidence import Evidence, about
 from runner_pkg.analysis.finding import Finding, counted
-from runner_pkg.analysis.lines import Hotspot, as_stack, is_in_a_forward, passes_through
+from runner_pkg.analysis.flow_rules import (
+    BROADCAST,
+    DISTANCES,
+    INDEX,
+    Remedy,
+    explained_lines,
+)
+from runner_pkg.analysis.lines import (
+    Hotspot,
+    as_stack,
+    call_of,
+    is_in_a_forward,
+    is_on,
+    line_of,
+    passes_through,
+)
+from runner_pkg.analysis.loop_rules import explained_by_loops
 from runner_pkg.analysis.rules import rule
 from runner_pkg.analysis.timeline import COMPILING, LOOP_CODE, Call, Site, Stack
 
 # The least shares of the time. Tensor arithmetic may well be what the model is meant to do.
 PYTHON_SHARE, OWN_TENSOR_SHARE, LIBRARY_TENSOR_SHARE = 0.12, 0.25, 0.4
 STARTUP_SHARE, STARTUP_S = 0.35, 1.0
-LEAST_REPEATS = 8
-# What a loop's work takes once it is done in one call. One core of a laptop does about this.
-FLOPS_PER_S, ELEMENT_S = 6e10, 2e-9
-CALL_S = 2e-5  # the most that a call with next to no work takes
+UNKNOWN_LEFT = 0.1  # of a line's time, once it is mended in a way that we cannot name
+_COPYING = {'repeat', 'repeat_interleave', 'tile'}
 # Compiled code is the model's arithmetic, and other rules have compiling and anomaly detection.
 _NOT_TO_BLAME = (COMPILING, 'torch._functorch', 'torch._inductor', 'torch.fx', 'importlib')
 _LAYER_CALL = re.compile(r'conv|linear|matmul|mm$|einsum|attention|softmax|backward|synchronize')
@@ -41,147 +54,139 @@ def _is_suspect(run: Evidence, site: Site) -> bool:
     return not (is_layer or run.waits_for_device(site) or passes_through(site, *_NOT_TO_BLAME))
 
 
-def _loops_over_calls(run: Evidence, call: Call) -> bool:
-    return call.repeats >= LEAST_REPEATS and any(map(run.lines.inner_loop, call.site.frames))
+def _remedy_of(calls: Sequence[Call]) -> Remedy | None:
+    """By what ran. It is for calls with no gradient, whose data cannot be followed."""
+    calls = [call for call in calls if not call.elements]
+    total_s, ran = sum(call.forward_s for call in calls), {call.op for call in calls}
+    costly = {call.op for call in calls if call.forward_s >= 0.15 * total_s}
+    if 'one_hot' in costly:
+        return INDEX
+    adds_an_axis = ran & {'__getitem__', 'unsqueeze', 'expand', 'view', *_COPYING}
+    if 'sub' in costly and adds_an_axis and ran & {'sum', 'mean', 'norm', 'linalg_norm'}:
+        return DISTANCES
+    return BROADCAST if costly & _COPYING else None
 
 
-def _looping_unit(site: Site, loops: set[tuple[str, object]]) -> Site:
-    """Cut off below the outermost frame that is in one of `loops`, which is then its unit."""
-    for index, frame in enumerate(site.frames):
-        if (frame.file, frame.loop) in loops:
-            call = site.frames[index + 1].function if site.frames[index + 1 :] else site.call
-            return replace(site, frames=site.frames[: index + 1], call=call)
-    return site
+def _breakdown(run: Evidence, hotspot: Hotspot) -> str:
+    """What is left to say where nothing is known of the work: its lines, and what they call."""
+    parts = []
+    for stacks in hotspot.by_line[:3]:
+        share = sum(stack.seconds for stack in stacks) / (hotspot.seconds or 1)
+        by_time = sorted(stacks, key=lambda stack: -stack.seconds)
+        names = list(dict.fromkeys(filter(None, (call_of(stack.site) for stack in by_time))))
+        if (line := line_of(stacks[0].site)) and share >= 0.05:
+            ran = run.inside.step.calls if run.inside.step else []
+            calls = [c for c in ran if is_on(c.site, {(line.file, line.line)}) and c.op]
+            counts = [_calls_text(call) for call in calls[:2]] or names[:2]
+            parts.append(f'line {line.line} takes {share:.0%} of that')
+            parts[-1] += f', in {" and ".join(counts)}' if counts else ''
+    text = '; '.join(parts)
+    return f'{text[:1].upper()}{text[1:]}.' if parts else 'No line of yours was seen in it.'
 
 
-def _busy_loops(run: Evidence, calls: list[Call]) -> set[tuple[str, object]]:
-    """The loops in which one layer calls torch many times, and not those that run over layers."""
-    loops: set[tuple[str, object]] = set()
-    for call in calls:
-        if _loops_over_calls(run, call):
-            # Below a layer that is called many times, a loop may be one over its own layers.
-            frame = [each for each in call.site.frames if run.lines.inner_loop(each)][-1]
-            loops.add((frame.file, frame.loop))
-    return loops
-
-
-def _work_s(call: Call) -> float:
-    """Of a call with no gradient the sizes are not known, so its own time stands in."""
-    if not call.elements:
-        return max(0.0, call.forward_s - call.calls * CALL_S)
-    return call.flops / FLOPS_PER_S + call.elements * ELEMENT_S
-
-
-@rule
-def python_loops(run: Evidence) -> Iterator[Finding]:
-    """A loop that makes many small calls into torch, forward and backward."""
-    step = run.inside.step
-    calls = [each for each in step.calls if each.phase == 'forward'] if step else []
-    loops = _busy_loops(run, calls)
-
-    def cut(stack: Stack) -> Stack:
-        return replace(stack, site=_looping_unit(stack.site, loops))
-
-    for hotspot in run.lines.hotspots(map(cut, run.stacks('forward'))):
-        key = run.lines.key_of(hotspot.stacks[0].site)
-        own = [c for c in calls if run.lines.key_of(_looping_unit(c.site, loops)) == key]
-        inside = [each for each in hotspot.stacks if _is_in_loops(each.site, loops)]
-        own = [each for each in own if _is_in_loops(each.site, loops)]
-        if not (own and inside and hotspot.is_sure):
-            continue
-        hotspot = Hotspot(hotspot.unit, inside)
-        spent_s = run.with_the_first(run.exposed_s(hotspot.seconds + run.backward_s(own)))
-        needed_s = sum(map(_work_s, own))
-        saving_s = 0.97 * spent_s - (needed_s * run.steps / run.facts.threads if run.on_cpu else 0)
-        if saving_s < PYTHON_SHARE * run.train_s:
-            continue
-        repeats = max(each.repeats for each in own)
-        over = ' over the samples' if repeats % (run.batch_size or repeats + 1) == 0 else ''
-        yield from run.finding(
-            'python_loop',
-            hotspot.where,
-            spent_s,
-            (0.7 * saving_s, saving_s, spent_s),
-            f'goes to a Python loop{over} in {hotspot.where}, which runs {repeats:,} '
-            'times in a step.',
-            'Vectorise it: work on the whole batch at once, with tensor operations.',
-            at=hotspot.site,
-        )
-
-
-def _is_in_loops(site: Site, loops: set[tuple[str, object]]) -> bool:
-    return any((frame.file, frame.loop) in loops for frame in site.frames)
+def _calls_text(call: Call) -> str:
+    if not call.shape:  # then only its slower calls may have been counted
+        return call.op
+    return f'{counted(call.calls, "call")} a step of {call.op} on {call.shape}'
 
 
 def fix_for(run: Evidence, hotspot: Hotspot, work: Work | None, *, in_loader: bool = False) -> str:
     if work:
         return work.fix
-    frames = hotspot.site.frames
-    if any(run.lines.inner_loop(each) for each in frames[-2:] if each.own) and not in_loader:
-        return 'It is in a Python loop. Vectorise that, with tensor or numpy operations.'
+    parts = [_breakdown(run, hotspot)]
+    own = [frame for frame in hotspot.site.frames[-2:] if frame.own]
+    loop = next((at.loop for at in run.lines.loops_of(Site(own, '', []))), None)
+    if loop and loop.carried:
+        parts.append(
+            f'It is in the loop on line {loop.first}, in which each turn needs the one before, '
+            f'through {loop.carried}. Move out what does not, or compile the loop, as with numba.'
+        )
+    elif loop and loop.carried is not None:
+        parts.append(
+            f'It is in the loop on line {loop.first}, in which no turn needs the one before. '
+            'Vectorise it: do all turns in one numpy or tensor operation.'
+        )
     if hotspot.stacks[0].phase == LOOP_CODE:
-        return 'Do it less often, such as once in 50 steps, or make it cheaper.'
-    if run.lines.is_random(hotspot):
-        where = ', or run it on whole batches' if in_loader else ''
-        return f'It draws random numbers, so do not cache it. Vectorise it{where}.'
-    return (
-        'Vectorise it or do less of it. If its input and its result are the same each time, '
-        'compute it once, ahead, and cache it.'
-    )
+        parts.append('If it is only for the log, do it less often, such as once in 50 steps.')
+    elif run.lines.is_random(hotspot):
+        parts.append('It draws random numbers, so do not cache it.')
+    elif in_loader:
+        parts.append('If a sample always gives the same result, compute it ahead and cache it.')
+    return ' '.join(parts)
 
 
 def _finding(
-    run: Evidence, hotspot: Hotspot, work: Work | None, spent_s: float, during: str
+    run: Evidence,
+    hotspot: Hotspot,
+    work: Work | None,
+    spent_s: float,
+    during: str,
+    remedy: Remedy | None = None,
 ) -> list[Finding]:
-    spent_s = run.with_the_first(spent_s)
-    saving_s = spent_s * (1 - (work.left if work else 0.05))
+    fix, left = fix_for(run, hotspot, work), work.left if work else UNKNOWN_LEFT
+    if remedy and not work:
+        fix, left = f'{_breakdown(run, hotspot)} {remedy.fix}', remedy.left
     return run.finding(
         (work.cause if work else '') or 'slow_line',
         hotspot.where,
         spent_s,
-        (0.7 * saving_s, saving_s, spent_s),
+        run.if_mended(spent_s, left),
         f'goes to {hotspot.where}{f", which {work.what}," if work else ","} {during}.',
-        fix_for(run, hotspot, work),
+        fix,
         at=hotspot.site,
     )
 
 
+def _unexplained(run: Evidence, phase: str) -> list[Stack]:
+    """Outside layers, and outside what the rules on loops and on the flow of data account for."""
+    is_in_a_loop, lines = explained_by_loops(run), explained_lines(run)
+    return [
+        stack
+        for stack in run.stacks(phase)
+        if _is_suspect(run, stack.site)
+        and not (is_on(stack.site, lines) or is_in_a_loop(stack.site))
+    ]
+
+
 @rule
 def forward_lines(run: Evidence) -> Iterator[Finding]:
-    step, lines = run.inside.step, run.lines
+    step, lines, explained = run.inside.step, run.lines, explained_lines(run)
     calls = [each for each in step.calls if each.phase == 'forward'] if step else []
-    loops = _busy_loops(run, calls)
-    stacks = [
-        s
-        for s in run.stacks('forward')
-        if _is_suspect(run, s.site) and not _is_in_loops(s.site, loops)
-    ]
+    is_in_a_loop = explained_by_loops(run)
+    calls = [c for c in calls if _is_suspect(run, c.site) and not is_in_a_loop(c.site)]
+    calls = [call for call in calls if not is_on(call.site, explained)]
+    stacks, validating = _unexplained(run, 'forward'), _unexplained(run, 'validation')
     if not step:  # the step was not watched, so layers are known by their names alone
         stacks = [each for each in stacks if not _LAYER_CALL.search(each.site.call)]
     for hotspot, work in joined_by_work(lines.hotspots(stacks), in_loader=False):
         keys = {lines.key_of(each.site) for each in hotspot.stacks}
-        own = [c for c in calls if lines.key_of(c.site) in keys and _is_suspect(run, c.site)]
+        own = [call for call in calls if lines.key_of(call.site) in keys]
         layers_s = run.forward_s([each for each in own if each.is_layer])
         others = [each for each in own if not each.is_layer]
-        tensors_s = run.forward_s(others)
-        python_s = (
-            max(0.0, hotspot.seconds - layers_s - tensors_s) if run.on_cpu else hotspot.seconds
-        )
+        tensors_s, python_s, in_validation_s = run.forward_s(others), hotspot.seconds, 0.0
         if run.on_cpu:
+            python_s = max(0.0, hotspot.seconds - layers_s - tensors_s)
             tensors_s = min(tensors_s, max(0.0, hotspot.seconds - layers_s))
+            in_validation_s = sum(s.seconds for s in validating if lines.key_of(s.site) in keys)
+            in_validation_s *= (python_s + tensors_s) / (hotspot.seconds or 1)
         tensors_s += run.backward_s(others)
         python_s = run.exposed_s(python_s)
         is_own = hotspot.unit is not None and hotspot.unit.own
         least = OWN_TENSOR_SHARE if is_own else LIBRARY_TENSOR_SHARE
-        if work or (step and python_s > tensors_s + layers_s):
+        is_without_gradient = 2 * run.forward_s(c for c in others if not c.elements) > tensors_s
+        remedy = _remedy_of(others) if is_without_gradient and tensors_s > python_s else None
+        if work or remedy or (step and python_s > tensors_s + layers_s):
             least = PYTHON_SHARE
-        if hotspot.is_sure and python_s + tensors_s >= least * run.train_s:
+        spent_s = run.with_the_first(python_s + tensors_s) + in_validation_s
+        is_sure = hotspot.is_sure or in_validation_s > hotspot.seconds
+        if is_sure and spent_s >= least * run.train_s:
             if tensors_s > python_s and not work:
                 hotspot = Hotspot(
                     hotspot.unit,
                     [as_stack(each, each.forward_s + each.backward_s) for each in others],
                 )
-            yield from _finding(run, hotspot, work, python_s + tensors_s, 'in the step')
+            during = 'in the step' + (' and in validation' * (in_validation_s > 0.1 * spent_s))
+            yield from _finding(run, hotspot, work, spent_s, during, remedy)
 
 
 @rule
@@ -203,16 +208,24 @@ def other_lines(run: Evidence) -> Iterator[Finding]:
             spent_s = run.exposed_s(hotspot.seconds)
             least = PYTHON_SHARE if work or phase == LOOP_CODE else OWN_TENSOR_SHARE
             if hotspot.is_sure and not waits and spent_s >= least * run.train_s:
-                yield from _finding(run, hotspot, work, spent_s, during)
+                yield from _finding(run, hotspot, work, run.with_the_first(spent_s), during)
 
 
 @rule
 def validation_lines(run: Evidence) -> Iterator[Finding]:
+    """What also runs in a step is counted there."""
+    phases = ('forward', 'data_wait')
+    in_steps = {run.lines.key_of(stack.site) for phase in phases for stack in run.stacks(phase)}
+
     def is_the_model(site: Site) -> bool:
         unit = run.lines.unit_of(site)
-        return bool(unit and unit.function.endswith('forward')) or not _is_suspect(run, site)
+        return bool(unit and unit.function.endswith('forward') and _LAYER_CALL.search(site.call))
 
-    stacks = [each for each in run.stacks('validation') if not is_the_model(each.site)]
+    stacks = [
+        stack
+        for stack in _unexplained(run, 'validation')
+        if not (is_the_model(stack.site) or run.lines.key_of(stack.site) in in_steps)
+    ]
     loading = [each for each in stacks if passes_through(each.site, 'torch.utils')]
     rest = [each for each in stacks if each not in loading]
     for part, in_loader in ((loading, True), (rest, False)):
@@ -264,8 +277,7 @@ def startup(run: Evidence) -> Iterator[Finding]:
     stacks = [each for each in stacks if each.site.frames and not is_needed(each.site)]
     for hotspot, work in joined_by_work(run.lines.hotspots(stacks), in_loader=False)[:1]:
         if hotspot.seconds >= max(STARTUP_S, STARTUP_SHARE * whole_s):
-            fix = 'Vectorise it, or do it once, ahead, and cache the result in a file.'
-            fix = f'{work.fix} Or: {fix}' if work else fix
+            fix = f'{fix_for(run, hotspot, work)} It could also be done once, ahead, and cached.'
             if hotspot.unit and hotspot.unit.function.endswith('__getitem__'):
                 fix = (
                     'Something loads every sample, as for their lengths or labels. Keep what it '
@@ -275,7 +287,7 @@ def startup(run: Evidence) -> Iterator[Finding]:
                 'startup',
                 hotspot.where,
                 hotspot.seconds,
-                about(0.97 * hotspot.seconds),
+                (0.5 * hotspot.seconds, 0.97 * hotspot.seconds, 1.02 * hotspot.seconds),
                 f'since the imports goes to {hotspot.where}'
                 f'{f", which {work.what}," if work else ","} '
                 'before the first step.',

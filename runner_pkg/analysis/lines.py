@@ -2,11 +2,12 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
+from typing import NamedTuple
 
-from runner_pkg.analysis.timeline import Call, Frame, Site, Stack
+from runner_pkg.analysis.timeline import Call, Frame, Loop, Site, Stack
 
 # A transform, dataset, layer or loss. What it calls is reported as part of it.
 _UNITS = ('transform', '__call__', 'forward', '__getitem__', '__getitems__', '__iter__', '__next__')
@@ -16,6 +17,11 @@ LEAST_SAMPLES = 4
 def place_of(frame: Frame) -> str:
     file = f'{os.path.basename(frame.file)}:{frame.line}'
     return file if frame.function in ('', '<module>') else f'{frame.function} ({file})'
+
+
+class LoopAt(NamedTuple):
+    file: str
+    loop: Loop
 
 
 @dataclass(frozen=True)
@@ -35,14 +41,18 @@ class Hotspot:
         return sum(each.samples for each in self.stacks) >= LEAST_SAMPLES or self.seconds > 0.3
 
     @property
-    def site(self) -> Site:
-        """Its costliest line, in its costliest call."""
-        by_line: defaultdict[tuple[str, int], list[Stack]] = defaultdict(list)
+    def by_line(self) -> list[list[Stack]]:
+        """Costliest first."""
+        lines: defaultdict[tuple[str, int], list[Stack]] = defaultdict(list)
         for stack in self.stacks:
             frame = line_of(stack.site)
-            by_line[(frame.file, frame.line) if frame else ('', 0)].append(stack)
-        costliest = max(by_line.values(), key=lambda stacks: sum(s.seconds for s in stacks))
-        return max(costliest, key=lambda stack: stack.seconds).site
+            lines[(frame.file, frame.line) if frame else ('', 0)].append(stack)
+        return sorted(lines.values(), key=lambda stacks: -sum(stack.seconds for stack in stacks))
+
+    @property
+    def site(self) -> Site:
+        """Its costliest line, in its costliest call."""
+        return max(self.by_line[0], key=lambda stack: stack.seconds).site
 
     @property
     def where(self) -> str:
@@ -85,6 +95,10 @@ def line_of(site: Site) -> Frame | None:
     return frames[-1] if not own or any(map(_is_unit, below)) else own[-1]
 
 
+def is_on(site: Site, lines: Collection[tuple[str, int]]) -> bool:
+    return any((frame.file, frame.line) in lines for frame in site.frames[-1:])
+
+
 def call_of(site: Site) -> str:
     """The function that runs below `line_of(site)`."""
     line = line_of(site)
@@ -111,6 +125,16 @@ class Lines:
         """The loop around this line, unless that is the training loop."""
         loop, driving = frame.loop, self._driving.get((frame.file, frame.function), ())
         return None if not loop or any(loop[0] <= line <= loop[1] for line in driving) else loop
+
+    def loops_of(self, site: Site) -> list[LoopAt]:
+        """All but the training loop, from the inside out."""
+        found = []
+        for frame in reversed(site.frames):
+            driving = self._driving.get((frame.file, frame.function), ())
+            for loop in frame.loops or ([Loop(*frame.loop, None)] if frame.loop else []):
+                if not any(loop.first <= line <= loop.last for line in driving):
+                    found.append(LoopAt(frame.file, loop))
+        return found
 
     def unit_of(self, site: Site) -> Frame | None:
         frames = site.frames

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from runner_pkg.analysis.evidence import COMPUTE, Evidence, about
 from runner_pkg.analysis.finding import Finding
-from runner_pkg.analysis.line_rules import FLOPS_PER_S
 from runner_pkg.analysis.lines import (
     LEAST_SAMPLES,
     is_in_a_forward,
@@ -14,6 +13,7 @@ from runner_pkg.analysis.lines import (
     passes_through,
     place_of,
 )
+from runner_pkg.analysis.loop_rules import FLOPS_PER_S
 from runner_pkg.analysis.rules import rule
 from runner_pkg.analysis.timeline import COMPILING, Padding, Site
 from runner_pkg.errors import a_few

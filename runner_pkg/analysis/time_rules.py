@@ -18,6 +18,7 @@ CHECKPOINT_SHARE = 0.08
 TARGET_SHARE = 0.04
 # Below this, a hook that does its job is not worth a finding, however small the step.
 HOOK_FLOOR_S = 100e-6
+_ON_FEWER_SAMPLES = 'Validate on fewer samples; the gain is for half of them.'
 
 
 def _costliest_in(run: Evidence, phase: str) -> tuple[Hotspot | None, Work | None]:
@@ -44,24 +45,28 @@ def hooks(run: Evidence) -> list[Finding]:
         if seconds / run.steps < HOOK_FLOOR_S:
             continue
         path = run.facts.hooks.get(name, HookFacts()).path
-        fix = f'Remove it{f" ({path})" if path else ""}, run it less often, or make it cheaper.'
+        fix = f'Run it{f" ({path})" if path else ""} less often, or make it cheaper.'
         first_step_s = run.first.train.get(phase, 0.0) - run.first.steady.get(phase, 0.0)
         saving_s = seconds + min(first_step_s, seconds / run.steps)
         hotspot, work = _costliest_in(run, phase)
         inside = f', most of it in {hotspot.where}' if hotspot else ''
         summary = f'goes to {name}{inside}{f", which {work.what}" if work else ""}.'
         fix, site = f'{work.fix} Or: {fix}' if work else fix, hotspot.site if hotspot else None
-        findings += run.finding('hook', name, seconds, about(saving_s), summary, fix, at=site)
+        saving = 0.5 * saving_s, saving_s, 1.03 * saving_s
+        findings += run.finding('hook', name, seconds, saving, summary, fix, at=site)
     return findings
 
 
 def _longer_interval(
     run: Evidence, seconds: float, count: int, interval: int, limit: int
 ) -> tuple[int, float]:
-    """A longer interval that brings the share near the target, and the seconds that it saves."""
+    """A longer interval that brings the share near the target, and the seconds that it saves.
+
+    It still falls due twice in a run of `limit`.
+    """
     rest_s = run.train_s - seconds
     factor = math.ceil(seconds / max(rest_s * TARGET_SHARE, 1e-9))
-    longer = max(interval, min(interval * factor, limit))
+    longer = max(interval, min(interval * factor, limit // 2))
     left = math.ceil(count * interval / longer)
     return longer, seconds * (1 - left / count)
 
@@ -72,20 +77,21 @@ def validation(run: Evidence) -> list[Finding]:
     if count < 2 or seconds < VALIDATION_SHARE * run.train_s:
         return []
     if facts.script and seconds >= 2 * VALIDATION_SHARE * run.train_s:
-        fewer = max(1, round(count * TARGET_SHARE * 2 * (run.train_s - seconds) / seconds))
+        fewer = max(2, round(count * TARGET_SHARE * 2 * (run.train_s - seconds) / seconds))
         hotspots = run.lines.hotspots(
             replace(s, site=outside_the_model(s.site)) for s in run.stacks('validation')
         )
         sites = (each.site for each in run.stacks('validation'))
         generates = any('GenerationMixin' in f.function for site in sites for f in site.frames)
         more = ' It generates text: use one beam, or fewer tokens.' if generates else ''
+        less_often = f'Validate less often, or on fewer samples; the gain is for {fewer:,} in all.'
         return run.finding(
             'validation',
             f'validation, in {hotspots[0].where}' if hotspots else 'validation',
             seconds,
-            about(seconds * (1 - fewer / count)),
+            about(seconds * (1 - fewer / count if fewer < count else 0.5)),
             f'goes to {count:,} validations.',
-            f'Validate less often, or on fewer samples; the gain is for {fewer:,} in all.{more}',
+            (less_often if fewer < count else _ON_FEWER_SAMPLES) + more,
         )
     if not facts.val_interval:
         return []
@@ -93,14 +99,15 @@ def validation(run: Evidence) -> list[Finding]:
         ('epochs', facts.max_epochs or 1) if facts.by_epoch else ('steps', facts.max_iters)
     )
     longer, saving_s = _longer_interval(run, seconds, count, facts.val_interval, limit)
+    fix = f'Validate every {longer} {unit}, or on fewer samples.'
+    options = {'train_cfg.val_interval': longer}
+    if longer == facts.val_interval:
+        if seconds < 2 * VALIDATION_SHARE * run.train_s:
+            return []
+        fix, options, saving_s = _ON_FEWER_SAMPLES, {}, seconds / 2
+    summary = f'goes to {count} validations.'
     return run.finding(
-        'validation',
-        'val_dataloader',
-        seconds,
-        about(saving_s),
-        f'goes to {count} validations.',
-        f'Validate every {longer} {unit}, or on fewer samples.',
-        {'train_cfg.val_interval': longer},
+        'validation', 'val_dataloader', seconds, about(saving_s), summary, fix, options
     )
 
 

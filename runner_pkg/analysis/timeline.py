@@ -55,6 +55,8 @@ class RunSetup:
     hooks: dict[str, HookFacts] = field(default_factory=dict)
     checkpoint_hook: str = 'CheckpointHook'
     script: bool = False  # there is no config, so advice must be for code
+    has_config_file: bool = True  # for which `--cfg-options` can be given
+    takes_workers: bool = True  # the loader is a DataLoader
     batch_size: int | None = None
     pinned: bool | None = None
     optimizer_in_config: bool = False
@@ -76,10 +78,23 @@ class Usage:
     system_s: float = 0.0  # the part of `process_cpu_s` in the kernel
 
 
+class Loop(NamedTuple):
+    """By its lines. `carried` names a variable that a turn takes from the one before; it is '' if
+    there is none, and None if that is not known."""
+
+    first: int
+    last: int
+    carried: str | None
+
+
 @dataclass(frozen=True)
 class Frame:
     """`own` is the user's code, and not a library's. `loop` has the first and last line of the
-    innermost loop around it. `random` says that its function seems to draw random numbers."""
+    innermost loop around it, and `loops` are all those whose source was read, from the inside out.
+
+    `random` says that its function seems to draw random numbers, and `regrows` that the line joins
+    something to a variable's old value.
+    """
 
     function: str
     file: str
@@ -88,6 +103,8 @@ class Frame:
     own: bool
     loop: tuple[int, int] | None = None
     random: bool = False
+    loops: tuple[Loop, ...] = ()
+    regrows: bool = False
 
 
 @dataclass(frozen=True)
@@ -128,6 +145,42 @@ class Call:
     host_s: float
     wait: str  # 'sync', 'copy' or ''
     slow_path: str = ''  # the argument that keeps it from a fast kernel
+    shape: tuple[int, ...] = ()  # of the largest tensor that it was seen to take or give
+    is_carried: bool = False  # it needs a result of the turn before
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inflation:
+    """A tensor far larger than its `inputs`, from the line that makes it to where it has `shrunk`.
+
+    `source`, `operations` and `end` have autograd's names, and `calls` those in the code. A copy's
+    source is 'Repeat', a lookup's 'Index', and that of a product of weights 'Weights'. The end is
+    'Layer' if a layer is given the same rows many times. The seconds are a step's, in all `lines`.
+    """
+
+    site: Site
+    inputs: list[tuple[int, ...]]
+    shape: tuple[int, ...]
+    shrunk: tuple[int, ...]
+    source: str
+    operations: list[str]
+    calls: list[str]
+    end: str
+    lines: list[tuple[str, int]]
+    forward_s: float
+    backward_s: float
+
+
+class Growth(NamedTuple):
+    """A join that takes its own last result. It `is_read` if other calls take each result too."""
+
+    site: Site
+    first: tuple[int, ...]
+    last: tuple[int, ...]
+    joins: int
+    is_read: bool
+    forward_s: float
+    backward_s: float
 
 
 class Table(NamedTuple):
@@ -184,6 +237,9 @@ class StepFacts:
     table: Table | None = None
     padding: Padding | None = None
     scores: Scores | None = None
+    inflations: list[Inflation] = field(default_factory=list)
+    growths: list[Growth] = field(default_factory=list)
+    recurrences: list[tuple[str, int]] = field(default_factory=list)  # a loop's file and first line
 
 
 class OptimizerFacts(NamedTuple):

@@ -191,6 +191,7 @@ def _setup_of(runner: Any, train_module: TrainModule) -> RunSetup:
         local_ranks=local_ranks,
         threads=torch.get_num_threads(),
         **loader_facts(dataloader),
+        has_config_file=bool(getattr(cfg, 'filename', None)),
         loader_in_config=isinstance(cfg.get('train_dataloader'), dict),
         optimizer_in_config=isinstance(wrapper, dict)
         and isinstance(wrapper.get('optimizer'), dict),

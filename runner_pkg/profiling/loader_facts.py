@@ -4,7 +4,7 @@ import os
 from numbers import Integral
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 
 def loader_facts(loader: object) -> dict[str, Any]:
@@ -14,6 +14,7 @@ def loader_facts(loader: object) -> dict[str, Any]:
     size = getattr(getattr(loader, 'batch_sampler', None), 'batch_size', size)
     return {
         'workers': int(workers) if isinstance(workers, Integral) else 0,
+        'takes_workers': isinstance(loader, DataLoader),
         'persistent': bool(getattr(loader, 'persistent_workers', False)),
         'pinned': bool(getattr(loader, 'pin_memory', False)),
         'batch_size': int(size) if isinstance(size, Integral) else None,

@@ -132,6 +132,8 @@ class Probes:
         waiting = self.step_probe.watched
         while waiting and waiting[0].is_done:
             waiting[0].settle()
+            for earlier in self._settled:
+                earlier.operations.clear()  # only the last step's are followed
             self._settled.append(waiting.pop(0))
             again = True
         if again or not self._optimizer:  # at the end too, since an optimizer may have joined late

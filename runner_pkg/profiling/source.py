@@ -8,9 +8,10 @@ from functools import lru_cache
 from itertools import islice
 from types import CodeType
 
-from runner_pkg.analysis.timeline import Frame
+from runner_pkg.analysis.timeline import Frame, Loop
 from runner_pkg.logs.redact import redact_text
 from runner_pkg.logs.stored import encodable
+from runner_pkg.profiling import dependence
 
 MAX_CODE_LENGTH = 160
 _COMPREHENSIONS = ('<listcomp>', '<dictcomp>', '<setcomp>', '<genexpr>')
@@ -57,11 +58,15 @@ def frame_at(code: CodeType, offset: int, own: bool) -> Frame:
     loop = next((each for each in _loops_in(code) if each[0] <= line <= each[1]), None)
     if code.co_name in _COMPREHENSIONS:
         loop = loop or (line, line)
-    if 'sum(' in linecache.getline(code.co_filename, line) and callee_at(code, offset) == 'sum':
-        loop = line, line  # Python's own, which takes a tensor's items one by one
-    random = any(_RANDOM.search(name) for name in (function, *code.co_names))
     path = code.co_filename
-    return Frame(function, encodable(path), line, text_of(path, line), own, loop, random)
+    text = text_of(path, line)
+    loops = dependence.loops_around(path, line, code.co_firstlineno) if loop else ()
+    if 'sum(' in text and callee_at(code, offset) == 'sum':
+        loop = line, line  # Python's own, which takes a tensor's items one by one
+        loops = (Loop(line, line, ''), *loops)
+    random = any(_RANDOM.search(name) for name in (function, *code.co_names))
+    regrows = own and dependence.joins_to_itself(path, line)
+    return Frame(function, encodable(path), line, text, own, loop, random, loops, regrows)
 
 
 @lru_cache(maxsize=4096)

@@ -1,10 +1,13 @@
 """From a live Python stack to the few frames of it that a user can act on."""
 
+import glob
 import os
 import sys
 import sysconfig
 from collections.abc import Iterator
+from contextlib import suppress
 from enum import Enum, auto
+from functools import cache
 from types import CodeType, FrameType, ModuleType
 from typing import NamedTuple
 
@@ -90,12 +93,32 @@ def own_modules() -> Iterator[tuple[str, str, ModuleType]]:
             yield name, path, module
 
 
+def _is_installed(path: str, module: str) -> bool:
+    """Whether an installer has put it there, as its RECORD says. An editable install lists none
+    of its project's files."""
+    if 'site-packages' in path or 'dist-packages' in path:  # too many records to read
+        return True
+    inside = module.replace('.', os.sep)
+    root, found, rest = path.rpartition(f'{os.sep}{inside}')
+    return bool(found) and f'{inside}{rest}'.replace(os.sep, '/') in _files_installed_in(root)
+
+
+@cache
+def _files_installed_in(folder: str) -> frozenset[str]:
+    """It runs in a signal's handler, where importlib.metadata's lazy imports would not be safe."""
+    files: set[str] = set()
+    for record in glob.glob(os.path.join(glob.escape(folder), '*.dist-info', 'RECORD')):
+        with suppress(OSError), open(record, encoding='utf-8', errors='replace') as rows:
+            files.update(row.partition(',')[0] for row in rows)
+    return frozenset(files)
+
+
 def _kind(path: str, module: str) -> _Kind:
     if path.startswith(_PACKAGE):
         if module.startswith(_PROBES):
             return _Kind.HIDDEN
         return _Kind.OWN if module.startswith('runner_pkg.examples') else _Kind.RUNNER
-    installed = 'site-packages' in path or 'dist-packages' in path
+    installed = _is_installed(path, module)
     typed = path.startswith(('<ipython', '<stdin', '<python-input')) or module == '__main__'
     generated = (path.startswith('<') and not typed) or 'torchinductor' in path
     if not (installed or generated or path.startswith(_STDLIB)):

@@ -2,6 +2,7 @@
 
 import inspect
 import linecache
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -24,6 +25,7 @@ from runner_pkg.analysis.timeline import (
 from runner_pkg.compat import dynamo
 from runner_pkg.logs.redact import redact_text
 from runner_pkg.profiling import calls, source, stacks
+from runner_pkg.profiling.flow import Flow
 from runner_pkg.profiling.padding import mean_of
 from runner_pkg.profiling.watched_step import Key, Tally, WatchedStep
 
@@ -114,10 +116,11 @@ def _typical(steps: Sequence[WatchedStep]) -> dict[Key, Tally]:
     }
 
 
-def _calls(tallies: dict[Key, Tally]) -> list[Call]:
+def _calls(tallies: dict[Key, Tally], carried: set[Key]) -> list[Call]:
     """One line's calls in all layers together: the costliest, and each that waits."""
     by_line: defaultdict[Key, list[Tally]] = defaultdict(list)
     in_the_model = {k._replace(layer='') for k, t in tallies.items() if k.layer or t.has_weights}
+    carried = {key._replace(layer='') for key in carried}
     for key, tally in tallies.items():
         if key.path is not None and (tally.wait or key.phase != 'optimizer'):
             by_line[key._replace(layer='')].append(tally)
@@ -142,6 +145,8 @@ def _calls(tallies: dict[Key, Tally]) -> list[Call]:
             host_s=sum(each.host_s for each in by_line[key]),
             wait=max(each.wait for each in by_line[key]),
             slow_path=max(each.slow_path for each in by_line[key]),
+            shape=max((each.shape for each in by_line[key]), key=math.prod),
+            is_carried=key in carried,
         )
         for key in sorted(by_line, key=order)[:MAX_CALLS]
         if key.path is not None
@@ -189,6 +194,8 @@ def summarise(
     wasteful = max(tallies, key=lambda k: tallies[k].needless_s, default=Key('', '', None, ''))
     # If no parameter is in an optimizer, it works on copies, so we cannot tell which are trained.
     some_are_trained = any(each in trained for each in last.uses)
+    flow = Flow(sorted(last.operations, key=lambda operation: operation.number), tallies)
+    recurrences, carried = flow.recurrences()
     facts = StepFacts(
         watched=len(steps),
         batch_size=last.batch_size,
@@ -196,7 +203,7 @@ def summarise(
         forward_s=sum(t.forward_s for key, t in tallies.items() if key.phase in ('', 'forward')),
         backward_s=sum(each.backward_s for each in tallies.values()),
         busy_s=median(step.busy_s / step.steps for step in steps),
-        calls=_calls(tallies),
+        calls=_calls(tallies, carried),
         by_dtype={name: seconds for name, seconds in by_dtype.items() if name},
         first_float64=wide.described() if wide else None,
         anomaly=last.anomaly,
@@ -212,5 +219,8 @@ def summarise(
         table=_table(tallies, last, names),
         padding=mean_of([found for step in steps if (found := step.padding())]),
         scores=_scores(tallies, steps),
+        inflations=flow.inflations(),
+        growths=flow.growths(),
+        recurrences=recurrences,
     )
     return facts, dict(layers)

@@ -150,8 +150,11 @@ class _Watch:
                 is_described = step.describe(key, call.arguments, calls.tensors_in(call.result))
             elif call.owner is not None and not call.nodes:
                 tally.dtype = str(call.owner.dtype).removeprefix('torch.')
+                if not call.owner.is_nested:
+                    tally.note_shape(call.owner.shape)
         if call.nodes:
             self._graph.begin_stretch(call.first_node, key, is_described=is_described)
+            self._graph.last_seen = call.first_node + call.nodes - 1
         if step.calls >= MAX_CALLS:  # backward then begins with the calls that were not seen
             self.tracer.stop_seeing_calls()
 

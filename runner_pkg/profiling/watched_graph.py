@@ -6,11 +6,20 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from runner_pkg.compat.autograd import last_node_number, number_of_node, result_of
 from runner_pkg.profiling import calls
-from runner_pkg.profiling.watched_step import ALL, Account, Key, Tally, WatchedStep
+from runner_pkg.profiling.watched_step import (
+    ALL,
+    Account,
+    Input,
+    Key,
+    Operation,
+    Tally,
+    WatchedStep,
+)
 
 
 class _Stretch(NamedTuple):
@@ -31,6 +40,7 @@ class WatchedGraph:
         self._stretches = [_Stretch(Key('', 'forward', None, ''), False)]
         self._feeds: dict[int, int] = {}  # by a node's number
         self._handles: list[RemovableHandle] = []
+        self.last_seen = -1  # the calls that made later nodes were too many to follow
 
     def begin_stretch(self, first_node: int, key: Key, *, is_described: bool = False) -> None:
         self._firsts.append(first_node)
@@ -51,10 +61,14 @@ class WatchedGraph:
             tally, last_nodes[index] = self._step.tallies[key], node
             self._feeds[number] = tally.feeds = self._feeds_of(node, tally)
             used.update({(index, id(weight)): None for weight in _weights_of(node)})
-            if not is_described and (result := result_of(node)):
-                shapes = [(result_of(*edge) or (None,))[0] for edge in node.next_functions]
+            if not (result := result_of(node)):
+                continue
+            shapes = [(result_of(*edge) or (None,))[0] for edge in node.next_functions]
+            if not is_described:
                 passes = 1 + min(2, sum(len(shape or ()) > 1 for shape in shapes))
                 tally.flops += passes * calls.flops_of_node(node.name(), shapes, result[0])
+            if number <= self.last_seen:
+                self._step.operations.append(_operation(node, index, key, result[0], shapes))
         self._step.uses.update(w for _, w in used if w in self._names or w in self._trained)
         for index, node in last_nodes.items():
             key, is_described = self._stretches[index]
@@ -86,7 +100,7 @@ class WatchedGraph:
         for weight in _weights_of(node):
             is_known = id(weight) in self._names or id(weight) in self._trained
             feeds |= self._trained.get(id(weight), 0) if is_known and self._trained else ALL
-            tally.has_weights |= isinstance(weight, torch.nn.Parameter)
+            tally.has_weights |= isinstance(weight, nn.Parameter)
             if is_known and self._trained and id(weight) not in self._trained:
                 tally.has_untrained = True
         return feeds
@@ -94,3 +108,17 @@ class WatchedGraph:
 
 def _weights_of(node: Any) -> list[torch.Tensor]:
     return [other.variable for other, _ in node.next_functions if hasattr(other, 'variable')]
+
+
+def _operation(
+    node: Any, call: int, key: Key, shape: torch.Size, shapes: list[torch.Size | None]
+) -> Operation:
+    inputs = []
+    for (other, _), given in zip(node.next_functions, shapes, strict=True):
+        if hasattr(other, 'variable'):
+            inputs.append(Input(-1, tuple(given or ()), isinstance(other.variable, nn.Parameter)))
+        elif other is not None:
+            inputs.append(Input(number_of_node(other) or 0, tuple(given or ()), False))
+    name = node.name().partition('Backward')[0].rpartition(':')[2]
+    has_data = len(inputs) < len(shapes)
+    return Operation(number_of_node(node) or 0, call, key, name, tuple(shape), inputs, has_data)

@@ -1,5 +1,6 @@
 """What the step probe saw of one step: when each call ran, and what went into it."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -36,6 +37,29 @@ class Account(NamedTuple):
     backward: bool
 
 
+class Input(NamedTuple):
+    """`maker` is the number of the operation that gave it, or -1 for a leaf."""
+
+    maker: int
+    shape: tuple[int, ...]
+    is_weight: bool
+
+
+class Operation(NamedTuple):
+    """A node of the autograd graph. `call` is the same for all that one call has made.
+
+    `inputs` are those that need a gradient, and with `has_data` there are others.
+    """
+
+    number: int
+    call: int
+    key: Key
+    name: str
+    shape: tuple[int, ...]
+    inputs: list[Input]
+    has_data: bool
+
+
 class Lookup(NamedTuple):
     """In an embedding with a dense gradient."""
 
@@ -65,6 +89,7 @@ class Tally:
     flops: int = 0
     elements: int = 0
     width: int = 0  # of the result's last dimension
+    shape: tuple[int, ...] = ()  # the largest that was seen
     dtype: str = ''
     wait: str = ''
     slow_path: str = ''
@@ -81,6 +106,11 @@ class Tally:
         self.dtype = str(dtype).removeprefix('torch.')
         self.elements += shape.numel()
         self.width = shape[-1] if shape else 0
+        self.note_shape(shape)
+
+    def note_shape(self, shape: torch.Size) -> None:
+        if shape.numel() > math.prod(self.shape):
+            self.shape = tuple(shape)
 
 
 class _Stamp(NamedTuple):
@@ -101,6 +131,7 @@ class WatchedStep:
         self.busy_s = 0.0
         self.anomaly = False
         self.labels: Labels | None = None
+        self.operations: list[Operation] = []
         # For each backward pass: its first stamp, and the optimizers that stepped after it.
         self._passes: list[list[int]] = []
         self._make_event = device.event_maker()
@@ -164,6 +195,8 @@ class WatchedStep:
         tally.slow_path = calls.slow_path_of(key.op, arguments, output)
         tally.has_weights |= flops > 0
         if given is not None and calls.is_plain(given):
+            if not given.is_nested:
+                tally.note_shape(given.shape)
             if not self.batch_size and given.ndim and calls.is_layer(key.op):
                 self.batch_size = len(given)
             if key.op in ('embedding', 'embedding_bag'):

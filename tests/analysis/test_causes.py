@@ -59,7 +59,7 @@ class RowByRow(nn.Linear):
 def test_a_loop_over_samples_is_named_with_its_line(tmp_path):
     (finding,) = diagnosed(tmp_path, RowByRow, batch_size=128, steps=15)['findings']
     assert (finding['cause'], finding['file']) == ('python_loop', __file__)
-    assert 'over the samples' in finding['summary'] and 'point.sin()' in finding['code']
+    assert '128 times in a step' in finding['summary'] and 'point.sin()' in finding['code']
 
 
 def test_a_healthy_run_says_what_was_examined_and_names_layers_by_class(tmp_path, capsys):

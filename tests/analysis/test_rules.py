@@ -208,10 +208,10 @@ def test_workers_are_offered_for_waiting_but_not_for_computing_when_no_core_is_f
     busy = dict(seconds={'data_wait': 106}, facts={'cores': 1, 'threads': 1})
     (computing,) = findings(rank(batch=(0.106, 0), **busy))
     assert not computing.cfg_options and 'No core is free' in computing.fix
-    saving_s = 0.95 * 0.9 * 106  # a twentieth of a mended line is taken to stay
+    saving_s = 0.9 * 0.9 * 106  # a tenth of a mended line is taken to stay
     assert computing.speedup == pytest.approx(210 / (210 - saving_s))
     waiting = findings(rank(batch=(0.001, 0.105), **busy))
-    assert [each.cfg_options.get('train_dataloader.num_workers') for each in waiting] == [2, None]
+    assert [each.cfg_options.get('train_dataloader.num_workers') for each in waiting] == [1, None]
 
 
 def test_workers_that_cost_more_than_they_save_are_named():
@@ -265,7 +265,6 @@ def test_a_machine_that_other_programs_crowd_is_mentioned(queued_s):
         ('out.writerows(rows)', 'csv.DictWriter.writerows', 'Append only'),
         ('at = np.random.choice(n, 8, replace=False)', 'np.random.choice', 'randint'),
         ('rest = [n for n in names if n not in taken]', '', 'a set'),
-        ('gaps = (a[:, None] - b).square()', 'sub', 'cdist'),
         ('for name in names:', '', None),
         ('centred = rows - mean[None]', 'sub', None),
     ],
@@ -273,3 +272,31 @@ def test_a_machine_that_other_programs_crowd_is_mentioned(queued_s):
 def test_the_advice_fits_the_line(code, call, words):
     work = work_at(Site([Frame('f', 'a.py', 1, code, True)], call, []), in_loader=False)
     assert words in work.fix if words else work is None
+
+
+def test_no_workers_are_offered_beyond_the_cores_or_for_a_loader_that_takes_none():
+    waits = dict(seconds={'data_wait': 2000}, batch=(0.001, 2.0))
+    offered = [f.cfg_options.get('train_dataloader.num_workers') for f in findings(rank(**waits))]
+    assert set(offered) == {8, None}
+    (finding,) = findings(rank(facts={'takes_workers': False}, **waits))
+    assert 'worker' not in finding.fix
+
+
+@pytest.mark.parametrize(('epochs', 'interval'), [(3, None), (4, 2), (10, 5)])
+def test_a_longer_interval_leaves_two_validations(epochs, interval):
+    timeline = rank(seconds={'validation': 200}, facts={'max_epochs': epochs}, validations=epochs)
+    (finding,) = findings(timeline)
+    assert finding.cfg_options.get('train_cfg.val_interval') == interval
+    assert ('Validate every' in finding.fix) == bool(interval)
+
+
+def test_no_hook_is_said_to_be_removed():
+    (finding,) = findings(rank(seconds={'hook:Average': 30}))
+    assert 'remove' not in finding.fix.lower() and 'less often' in finding.fix
+
+
+@pytest.mark.parametrize('has_file', [True, False])
+def test_flags_are_only_for_a_run_with_a_config_file(has_file):
+    (finding,) = findings(rank(seconds={'validation': 60}, facts={'has_config_file': has_file}))
+    text = '\n'.join(finding.lines())
+    assert 'train_cfg.val_interval=' in text and ('--cfg-options' in text) == has_file

@@ -36,22 +36,22 @@ def with_costs(cfg, costs):
 
 
 def test_each_second_goes_to_one_phase_and_a_rare_stall_counts_in_full(tmp_path):
-    with_costs(kit.config(tmp_path), [('after_train_iter', 8, 100)])
+    with_costs(kit.config(tmp_path), [('after_train_iter', 8, 200)])
     result = diagnosis(tmp_path)
     measured = {name: seconds for name, seconds in result['phases'].items() if seconds}
-    assert measured == {'forward': 15, 'backward': 30, 'validation': 6, 'hook:At': 100}
-    assert result['train_s'] == 151 and result['phases']['waiting_for_ranks'] is None
+    assert measured == {'forward': 15, 'backward': 30, 'validation': 6, 'hook:At': 200}
+    assert result['train_s'] == 251 and result['phases']['waiting_for_ranks'] is None
     (finding,) = result['findings']
     assert (finding['cause'], finding['where']) == ('hook', 'At')
-    assert finding['speedup'] == pytest.approx(151 / 51)
+    assert finding['speedup'] == pytest.approx(251 / 51)
 
 
 @pytest.mark.parametrize(
     'stage, step', [('before_train', 0), ('after_train_iter', 0), ('after_train', 15)]
 )
 def test_what_happens_once_at_either_end_is_no_finding(tmp_path, stage, step):
-    with_costs(kit.config(tmp_path), [(stage, step, 100)])
-    assert diagnosis(tmp_path)['findings'] == [] and diagnosis(tmp_path)['phases']['hook:At'] == 100
+    with_costs(kit.config(tmp_path), [(stage, step, 200)])
+    assert diagnosis(tmp_path)['findings'] == [] and diagnosis(tmp_path)['phases']['hook:At'] == 200
 
 
 def test_the_saved_timeline_is_bounded(tmp_path, monkeypatch):

@@ -6,14 +6,11 @@ A script may set OMP_NUM_THREADS or CUDA_VISIBLE_DEVICES first, and torch reads 
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
-from importlib.util import find_spec
 from pathlib import Path
-from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from runner_pkg import files
 from runner_pkg.analysis.diagnosis import Diagnosis
@@ -24,7 +21,7 @@ from runner_pkg.analysis.report.page import render
 from runner_pkg.analysis.run import Run
 from runner_pkg.errors import InputError
 from runner_pkg.profiling.sampler import RunSampler
-from runner_pkg.profiling.scripts.stopping import EnoughSteps
+from runner_pkg.profiling.scripts.running import EnoughSteps, after_import
 from runner_pkg.timer import Timeline
 
 if TYPE_CHECKING:
@@ -43,35 +40,6 @@ class Result:
 
     diagnosis: Diagnosis | None = None
     report: Path | None = None
-
-
-class _AfterTorch:
-    """An import hook that calls `then` once torch is whole."""
-
-    def __init__(self, then: Callable[[], None]) -> None:
-        self._then, self._asking = then, False
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name != 'torch' or self._asking:
-            return None
-        self._asking = True
-        try:
-            spec = find_spec(name)
-        finally:
-            self._asking = False
-        loader: Any = spec.loader if spec else None
-        if loader is not None:
-            execute = loader.exec_module
-
-            def execute_and_tell(module: ModuleType) -> None:
-                execute(module)
-                if module.__name__ == 'torch':
-                    self._then()
-
-            loader.exec_module = execute_and_tell
-        return spec
 
 
 @contextmanager
@@ -96,11 +64,7 @@ def diagnose(
                 watches.append(Watch(timeline, sampler, folder, steps))
                 stack.enter_context(watches[0].listening())
 
-            if 'torch' in sys.modules:
-                listen()
-            else:
-                sys.meta_path.insert(0, hook := _AfterTorch(listen))
-                stack.callback(sys.meta_path.remove, hook)
+            stack.enter_context(after_import('torch', listen))
             stack.enter_context(sampler)
             yield result
         state = 'finished'

@@ -35,8 +35,8 @@ from runner_pkg.profiling.monitor import Monitor
 from runner_pkg.profiling.probes import ProbeTargets
 from runner_pkg.profiling.sampler import RunSampler
 from runner_pkg.profiling.scripts.loop import Feed, ScriptLoop
+from runner_pkg.profiling.scripts.running import EnoughSteps
 from runner_pkg.profiling.scripts.search import leaves_of, models_and_optimizers
-from runner_pkg.profiling.scripts.stopping import EnoughSteps
 from runner_pkg.profiling.step_facts import trained_by
 from runner_pkg.timer import Timeline
 
