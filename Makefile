@@ -15,7 +15,8 @@ $(VENV)/.ready: setup.py constraints.txt
 	$(BIN)/python -m pip install -q -c constraints.txt -e '.[examples,dev]'
 	touch $@
 
-# Train on real digits; then train with a slow loader, read the finding, and measure its fix.
+# Train on real digits. Then train with a slow loader, read the finding, and tune its settings.
+# Last, mend the slow line itself, and verify that.
 demo: $(VENV)/.ready
 	rm -rf $(DEMO)
 	$(BIN)/python tools/train.py configs/mnist_cnn.py --work-dir $(DEMO)/mnist
@@ -26,6 +27,9 @@ demo: $(VENV)/.ready
 	  $(BIN)/python tools/train.py $(DEMO)/tuned.py --work-dir $(DEMO)/tuned && \
 	  $(BIN)/runner-pkg compare $(DEMO)/slow $(DEMO)/tuned; \
 	fi
+	cat configs/mended_loader.py
+	$(BIN)/runner-pkg verify 'tools/train.py configs/slow_loader.py' \
+	  'tools/train.py configs/mended_loader.py' --steps 20
 
 test: $(VENV)/.ready
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'not slow'

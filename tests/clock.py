@@ -99,6 +99,7 @@ def _pass(seconds, *, busy):
 def faked():
     """Put a fake clock in every place where the package measures a run."""
     global _clock
+    from runner_pkg.cli.harness import observer, runs
     from runner_pkg.cli.trials import timing, tuning
     from runner_pkg.profiling import data_probe, monitor, sampler, tracing, watched_step
     from runner_pkg.profiling.interrupts import Timer
@@ -132,6 +133,8 @@ def faked():
         (monitor, 'time', SimpleNamespace(**clocks)),
         (timing, 'perf_counter', wall_s),
         (tuning, 'monotonic', wall_s),
+        (runs, 'monotonic', wall_s),
+        (observer, 'perf_counter', wall_s),
     ]
     with ExitStack() as stack:
         for holder, name, value in replacements:

@@ -43,6 +43,7 @@ def test_links_lead_somewhere():
 
 # What each page's opening example must print.
 OPENINGS = {
+    'agents.md': r'"cause": "inflated_tensor"',
     'cluster.md': r'Epoch.* 16/16|\[16/16\]',
     'configs.md': r'epoch_2\.pth',
     'data.md': r'Read 60 batches again(?s:.*)100/100',
@@ -58,6 +59,7 @@ OPENINGS = {
     'slow.md': r'plain\.py:13(?s:.*)words\.index',
     'tracking.md': r'runs/wide +64 .*\nruns/narrow +8 ',
     'train.md': r"'accuracy/top1': (9|100)",
+    'verify.md': r'Close\. .*\nB is ',
 }
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from runner_pkg.analysis.finding import Finding
 
-_CALLS = {
+CALLS = {
     'env_cfg.num_threads': 'torch.set_num_threads({})',
     'env_cfg.gc_freeze': 'gc.freeze() before the loop',
     'env_cfg.gc_threshold': 'gc.set_threshold({})',
@@ -22,7 +22,7 @@ def in_code(finding: Finding) -> Finding:
         f'{key.split(".")[1]}={value}' for key, value in options.items() if '_dataloader.' in key
     ]
     code = [f'DataLoader(..., {", ".join(of_loader)})'] if of_loader else []
-    code += [_CALLS[key].format(value) for key, value in options.items() if key in _CALLS]
+    code += [CALLS[key].format(value) for key, value in options.items() if key in CALLS]
     fix = f'{finding.fix} In code: {"; ".join(code)}.' if code else finding.fix
     where = finding.where.replace('train_dataloader', 'the training DataLoader')
     where = where.replace('val_dataloader', 'the validation DataLoader')

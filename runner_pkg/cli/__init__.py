@@ -20,6 +20,7 @@ COMMANDS = {
     'diagnose': 'run any training script, and say why it is slow',
     'profile': 'ask a running job to profile its next steps',
     'time': 'time the model and the loader apart',
+    'verify': 'measure whether a changed script is faster, and trains the same',
     'tune': 'try the suggested speed-ups and keep those that win',
     'report': "write a run's diagnosis, or the curves of many runs, as one HTML file",
     'compare': 'show what changed between two runs',

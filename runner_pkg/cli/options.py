@@ -9,8 +9,10 @@ if TYPE_CHECKING:
     from runner_pkg.config.text import RunConfig
 
 
-def add_config(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument('config', help='a Python, JSON or YAML config')
+def add_config(
+    parser: argparse.ArgumentParser, what: str = 'a Python, JSON or YAML config'
+) -> None:
+    parser.add_argument('config', help=what)
     parser.add_argument(
         '--cfg-options',
         nargs='+',

@@ -1,9 +1,12 @@
 """`runner-pkg train`"""
 
 import argparse
+import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner_pkg.cli import options
+from runner_pkg.cli.harness.plan import SANDBOX_VARIABLE
 from runner_pkg.config.values import type_name
 from runner_pkg.errors import ConfigError
 
@@ -67,6 +70,10 @@ def run(args: argparse.Namespace) -> int:
         from runner_pkg.cli.trials.quick_profile import quick_profile
 
         quick_profile(cfg)
+    elif folder := os.environ.get(SANDBOX_VARIABLE):
+        from runner_pkg.cli.trials.sandbox import PROFILERS, sandboxed, trial_runner
+
+        trial_runner(sandboxed(cfg, Path(folder), (*PROFILERS, 'ExportHook'))).train()
     else:
         options.build_runner(cfg).train()
     return 0

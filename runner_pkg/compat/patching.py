@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
 
@@ -32,6 +33,8 @@ def wrapping(owner: object, name: str, wrap: Callable[[Any], Any]) -> Iterator[N
     """Put `wrap(original)` in the place of a class's or a module's function."""
     original = getattr(owner, name)
     wrapped = wrap(original)
+    if isinstance(wrapped, FunctionType):  # so that `compat/private.py` can check the original
+        wrapped.__wrapped__ = original  # type: ignore[attr-defined]
     setattr(owner, name, wrapped)
     try:
         yield

@@ -3,10 +3,17 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pkgutil import resolve_name
+from typing import Any
 
 import torch
 
 _ITERATOR = 'torch.utils.data.dataloader:_MultiProcessingDataLoaderIter'
+
+
+def _names_in(function: Any) -> tuple[str, ...]:
+    """`diagnose` may have wrapped it before a script imports us."""
+    inner = _names_in(function.__wrapped__) if hasattr(function, '__wrapped__') else ()
+    return (*function.__code__.co_names, *inner)
 
 
 @dataclass(frozen=True)
@@ -22,7 +29,7 @@ class Private:
             name, *attributes = each.split()
             try:
                 found = resolve_name(name)
-                used = found.__code__.co_names if attributes else ()
+                used = _names_in(found) if attributes else ()
             except (ImportError, AttributeError):
                 return name
             for attribute in set(attributes) - set(used):

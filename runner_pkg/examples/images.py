@@ -97,13 +97,17 @@ class ElasticDistortion:
     def __init__(self, strength: float = 1.0, scale: int = 3, passes: int = 4) -> None:
         self.strength, self.scale, self.passes = strength, scale, passes
 
+    def blur(self, field: Any, reach: int) -> Any:
+        """The sum over a square around each point, which wraps at the edges."""
+        for axis in (1, 2):
+            field = sum(np.roll(field, shift, axis) for shift in range(-reach, reach + 1))
+        return field
+
     def __call__(self, image: torch.Tensor) -> torch.Tensor:
         height, width = image.shape[1:]
         field = np.random.standard_normal((2, height * self.scale, width * self.scale))
-        reach = 2 * self.scale
         for _ in range(self.passes):
-            for axis in (1, 2):
-                field = sum(np.roll(field, shift, axis) for shift in range(-reach, reach + 1))  # type: ignore[assignment]
+            field = self.blur(field, reach=2 * self.scale)
         field = field[:, :: self.scale, :: self.scale]
         offsets = torch.from_numpy(field / field.std() * self.strength * 2 / width).float()
         grid = functional.affine_grid(torch.eye(2, 3)[None], [1, *image.shape], align_corners=False)

@@ -2,71 +2,81 @@
 
 import os
 import signal
-import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from runner_pkg.cli.trials.processes import Trial
+from runner_pkg.cli.harness.plan import OUTPUT, Plan
+from runner_pkg.cli.harness.runs import Finished, TrialFailed, open_harness
+from runner_pkg.cli.harness.tape import Tape, fields_of
+from runner_pkg.cli.trials.processes import Outcome, Trial
 from runner_pkg.cli.trials.sandbox import PROFILERS, StopAt, sandboxed, shorten, trial_runner
 from runner_pkg.config.load import load_config
 from runner_pkg.data.batches import digest_of
-from runner_pkg.errors import InputError, RunError
+from runner_pkg.errors import InputError
 from runner_pkg.hooks.base import Hook
 from runner_pkg.runner import Runner
-from runner_pkg.state.plain import Flattener
 
 SAVE_EVERY = 2
 
 
-def fingerprints(value: Any, path: str) -> Iterator[tuple[str, str]]:
-    """A digest of each tensor and plain value, under its path."""
-    value = vars(value) if hasattr(value, 'to_dict') and hasattr(value, '__dict__') else value
-    if isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from fingerprints(item, f'{path}.{key}')
-        return
-    plain = Flattener()(value)
-    plain = plain['data'] if isinstance(plain, dict) else plain
-    if isinstance(plain, torch.Tensor):
-        yield path, digest_of(plain)
-    elif isinstance(plain, int | float | str):
-        yield path, repr(plain)
-
-
 class StepRecorder(Hook):
-    """Writes down each step, and kills the process after step `kill_at`."""
+    """Records each step or compares it, and kills the process after step `kill_at`."""
 
     priority = 'LOWEST'
 
-    def __init__(self, folder: Path, kill_at: int | None) -> None:
-        self._folder, self._kill_at = folder, kill_at
+    def __init__(self, plan: Plan, kill_at: int | None) -> None:
+        self._plan, self._kill_at = plan, kill_at
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
-        self._seen = dict(fingerprints(data_batch, 'batch'))
-        self._seen.update(fingerprints(runner.optim_wrapper.get_lr(), 'learning rate'))
+        rates = runner.optim_wrapper.get_lr()
+        _exchange(
+            Tape(self._plan),
+            runner.iter + 1,
+            'before',
+            {'batch': data_batch, 'learning rate': rates},
+        )
 
     def after_train_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
-        self._seen.update(fingerprints(outputs, 'output'))
-        self._seen.update(fingerprints(runner.model.state_dict(), 'weights'))
+        parts = {'output': outputs, 'weights': runner.model.state_dict()}
         if isinstance(loss := getattr(runner, 'loss', None), torch.nn.Module):
-            self._seen.update(fingerprints(loss.state_dict(), 'loss'))
-        self._seen.update(fingerprints(runner.optim_wrapper.state_dict(), 'optimizer'))
-        torch.save(self._seen, self._folder / f'{runner.iter + 1}.step')
+            parts['loss'] = loss.state_dict()
+        parts['optimizer'] = runner.optim_wrapper.state_dict()
+        _exchange(Tape(self._plan), runner.iter + 1, 'after', parts)
         if runner.iter + 1 == self._kill_at:
             os.killpg(0, signal.SIGKILL)
 
 
-def _attempt(
-    path: str, overrides: Sequence[str], folder: Path, steps: int, kill_at: int | None
-) -> int:
-    cfg = sandboxed(
-        load_config(path, overrides), folder, (*PROFILERS, 'CheckpointHook', 'ExportHook')
-    )
+def _exchange(tape: Tape, step: int, moment: str, parts: dict[str, Any]) -> None:
+    """Nothing may differ at all, so digests do."""
+    mine = {
+        path: digest_of(value) if torch.is_tensor(value) else value
+        for name, part in parts.items()
+        for path, value in fields_of(part, name)
+    }
+    if (recorded := tape.exchange(f'{step}.{moment}', mine)) is not None:
+        tape.compare(step, moment, recorded, mine)
+
+
+@dataclass(frozen=True)
+class _Job:
+    path: str
+    overrides: Sequence[str]
+    kill_at: int | None = None
+
+    def run(self, plan: Plan, timeout_s: float | None) -> Outcome:
+        return Trial(plan.path(OUTPUT), _attempt, self, plan).result(timeout_s)
+
+
+def _attempt(job: _Job, plan: Plan) -> int:
+    assert plan.steps
+    without = (*PROFILERS, 'CheckpointHook', 'ExportHook')
+    cfg = sandboxed(load_config(job.path, job.overrides), Path(plan.folder), without)
     saving = {'type': 'runner_pkg.CheckpointHook', 'by_epoch': False, 'interval': SAVE_EVERY}
     saving.update(max_keep_ckpts=1, background=False)
     cfg.default_hooks = {**(cfg.get('default_hooks') or {}), 'checkpoint': saving}
@@ -74,61 +84,53 @@ def _attempt(
     cfg.randomness = {**randomness, 'seed': randomness.get('seed') or 0}
     cfg.resume = 'auto'
     runner = trial_runner(cfg)
-    shorten(runner, max(2, steps * 5 // 12), val_batches=2)
-    runner.register_hook(StepRecorder(folder, kill_at))
-    runner.register_hook(StopAt(steps, 'the drill is over'))
+    shorten(runner, max(2, plan.steps * 5 // 12), val_batches=2)
+    runner.register_hook(StepRecorder(plan, job.kill_at))
+    runner.register_hook(StopAt(plan.steps, 'the drill is over'))
     runner.train()
     return runner.iter
 
 
-def first_difference(straight: Path, killed: Path, steps: int) -> str | None:
-    for step in range(1, steps + 1):
-        if not (killed / f'{step}.step').exists():
-            return f'step {step} never ran'
-        expected, found = (torch.load(folder / f'{step}.step') for folder in (straight, killed))
-        for key in {**expected, **found}:
-            if expected.get(key) != found.get(key):
-                return f'{key}, at step {step}'
+def _first_difference(straight: Finished, other: Finished) -> str | None:
+    if gap := min(other.gaps, key=lambda each: each.step, default=None):
+        return f'{gap.name}, at step {gap.step}'
+    if other.outcome.value < straight.outcome.value:
+        return f'step {other.outcome.value + 1} never ran'
     return None
 
 
 def drill(
     path: str, overrides: Sequence[str], steps: int, kills: int, say: Callable[[str], None]
 ) -> bool:
-    with tempfile.TemporaryDirectory(prefix='runner_pkg_drill_') as root:
+    with open_harness() as harness:
 
-        def attempt(name: str, kill_at: int | None = None) -> int:
-            folder = Path(root, name)
-            folder.mkdir(exist_ok=True)
-            outcome = Trial(
-                folder / 'output', _attempt, path, overrides, folder, steps, kill_at
-            ).result()
-            if outcome.bad_input:
-                raise InputError(outcome.error)
-            if outcome.error and not (kill_at and outcome.status == -signal.SIGKILL):
-                tail = (folder / 'output').read_text(errors='replace').splitlines()[-15:]
-                raise RunError('\n'.join([f'The {name} run failed: {outcome.error}', *tail]))
-            return int(outcome.value or 0)
+        def attempt(
+            name: str, folder: Path | None = None, kill_at: int | None = None, **plan: Any
+        ) -> Finished:
+            done = harness.attempt(_Job(path, overrides, kill_at), folder, steps=steps, **plan)
+            if done.outcome.bad_input:
+                raise InputError(done.outcome.error)
+            if done.outcome.error and not (kill_at and done.outcome.status == -signal.SIGKILL):
+                raise TrialFailed(f'The {name} run', done.outcome.error, done.last_lines())
+            return done
 
-        steps_run = attempt('straight')
+        straight = attempt('straight', records=True)
+        steps_run, follows, folder = straight.outcome.value, str(straight.folder), None
         say(f'A straight run of {steps_run} steps is done.')
         moments = {max(1, round(steps_run * (k + 1) / (kills + 1))) for k in range(kills)}
         for kill_at in sorted(moments):
-            attempt('killed', kill_at)
+            folder = attempt('killed', folder, kill_at, follows=follows).folder
             say(f'Killed after step {kill_at}; resuming.')
-        attempt('killed')
-        difference = first_difference(Path(root, 'straight'), Path(root, 'killed'), steps_run)
-        if difference is None:
+        killed = attempt('killed', folder, follows=follows)
+        if (difference := _first_difference(straight, killed)) is None:
             say(
                 f'Bit-equal: batches, losses, weights and optimizer match at all {steps_run} steps.'
             )
             return True
         say(f'NOT bit-equal. The first thing that differs: {difference}.')
-        log = Path(root, 'killed', 'output').read_text(errors='replace').splitlines()
-        for line in [line for line in log if 'bit-exact' in line][:1]:
+        for line in [line for line in killed.last_lines(0) if 'bit-exact' in line][:1]:
             say(line.partition('WARNING: ')[2])
-        attempt('again')
-        if first_difference(Path(root, 'straight'), Path(root, 'again'), steps_run):
+        if _first_difference(straight, attempt('second straight', follows=follows)):
             say(
                 'Two straight runs differ too, so the cause is not the resume. Look for a '
                 'generator with no seed, or set randomness.deterministic=True.'

@@ -12,7 +12,6 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from runner_pkg.distributed.device import survives_fork
 from runner_pkg.errors import InputError
 
 # Optimizers import dynamo on first use, which takes a second.
@@ -51,6 +50,8 @@ def _child(sender: Any, output: Path, function: Callable[..., Any], arguments: A
 
 class Trial:
     def __init__(self, output: Path, function: Callable[..., Any], *arguments: Any) -> None:
+        from runner_pkg.distributed.device import survives_fork  # `verify` does without torch
+
         multiprocessing.set_forkserver_preload(PRELOAD)
         context: Any = multiprocessing.get_context('forkserver' if survives_fork() else 'spawn')
         self._receiver, sender = context.Pipe(duplex=False)

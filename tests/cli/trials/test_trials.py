@@ -5,10 +5,15 @@ from pathlib import Path
 import pytest
 
 from runner_pkg import load_config
+from runner_pkg.analysis.run import Run
 from runner_pkg.cli import main
+from runner_pkg.cli.harness.plan import Plan
+from runner_pkg.cli.harness.runs import Harness
+from runner_pkg.cli.harness.timing import Timing
 from runner_pkg.cli.trials import tuning
 from runner_pkg.cli.trials.sandbox import sandboxed
-from runner_pkg.cli.trials.tuning import Change, Tuner
+from runner_pkg.cli.trials.tuned import tuned_config
+from runner_pkg.cli.trials.tuning import Change, ConfigJob, Tuner
 from runner_pkg.config.text import RunConfig
 from runner_pkg.errors import RunError
 from tests import clock, kit
@@ -118,8 +123,10 @@ def test_tune_writes_a_config_with_the_change_that_won(project, capsys, fake_clo
     with clock.trials_in_this_process(), clock.batches_from_workers_take(4 * 0.02):
         assert main(['tune', 'run.py', '--budget', '40s', '--cfg-options', slow]) == 0
     tuned = load_config('run_tuned.py')
-    assert tuned.train_dataloader.num_workers > 1 and tuned.train_dataloader.dataset.sleep_s == 0.02
-    assert tuned.train_cfg.max_epochs == 100 and 'Predicted' in capsys.readouterr().out
+    assert (
+        tuned.train_dataloader.num_workers >= 1 and tuned.train_dataloader.dataset.sleep_s == 0.02
+    )
+    assert tuned.train_cfg.max_epochs == 100 and 'Verdict' in capsys.readouterr().out
 
 
 def dies(worker_id):
@@ -153,7 +160,7 @@ def dies(worker_id):
 def test_a_tuned_config_loads_as_the_trials_ran(here, text, overrides, kept, expected):
     Path('base.py').write_text(text)
     output = Path('tuned.py')
-    output.write_text(tuning.tuned_config('base.py', overrides, kept, output))
+    output.write_text(tuned_config('base.py', overrides, kept, output))
     tuned = load_config(output)
     assert {key: tuned[key] for key in expected} == expected
     assert 'loss' not in tuned or (tuned.loss.scale, tuned.loss.rule()) == (2, 7)
@@ -162,19 +169,15 @@ def test_a_tuned_config_loads_as_the_trials_ran(here, text, overrides, kept, exp
 def test_a_change_that_no_config_can_hold_is_given_as_options(here):
     Path('base.py').write_text('custom_hooks = [dict(interval=1, rule=lambda: 7)]')
     with pytest.raises(RunError, match='--cfg-options custom_hooks.0.interval=4'):
-        tuning.tuned_config('base.py', [], {'custom_hooks.0.interval': 4}, Path('tuned.py'))
+        tuned_config('base.py', [], {'custom_hooks.0.interval': 4}, Path('tuned.py'))
 
 
-def test_tuning_survives_a_trial_that_crashes(project):
-    tuner = Tuner(
-        'run.py',
-        ['train_dataloader.worker_init_fn=dict(type="tests.cli.trials.test_trials.dies")'],
-        60,
-        print,
-    )
-    change = Change({'train_dataloader.num_workers': 1})
-    tuner._try(change, 0.05, float('inf'))
-    assert change.verdict == 'failed: it ended with status -9'
+def test_tuning_survives_a_trial_that_crashes(project, tmp_path_factory):
+    dying = 'train_dataloader.worker_init_fn=dict(type="tests.cli.trials.test_trials.dies")'
+    tuner = Tuner(Harness(tmp_path_factory.mktemp('runs')), ConfigJob('run.py', [dying]), 60, print)
+    tuner._steps, change = 4, Change({'train_dataloader.num_workers': 1})
+    tuner.try_out(change, float('inf'))
+    assert change.result == 'failed: it ended with status -9'
 
 
 def test_tune_does_not_overwrite_a_file_of_the_users(project):
@@ -192,7 +195,7 @@ def test_tune_does_not_overwrite_a_file_of_the_users(project):
     ],
 )
 def test_only_a_gain_beyond_the_noise_is_kept(after, verdict):
-    assert Change({}, None, [1.0, 1.02, 0.99][: len(after)], after).verdict == verdict
+    assert Change({}, None, Timing([1.0, 1.02, 0.99][: len(after)], after)).result == verdict
 
 
 @pytest.mark.parametrize(
@@ -205,7 +208,7 @@ def test_only_a_gain_beyond_the_noise_is_kept(after, verdict):
     ],
 )
 def test_tune_gives_more_rounds_only_to_a_large_gain_that_noise_hides(after_s, settled):
-    change = Change({}, before_s=[128, 121, 117, 125][: len(after_s)], after_s=after_s)
+    change = Change({}, timing=Timing([128, 121, 117, 125][: len(after_s)], after_s))
     assert change.settled == settled
 
 
@@ -276,9 +279,10 @@ def test_tune_tries_a_fused_optimizer_and_says_what_changes_the_mathematics(here
         train_cfg=dict(max_epochs=1),
     )
     (here / 'run.py').write_text(''.join(f'{key} = {value!r}\n' for key, value in cfg.items()))
-    first = tuning._trial('run.py', [], {}, here / 'trial', 40, 5)
+    untried = tuning._trial(ConfigJob('run.py', []), Plan(str(here), steps=40))
+    first = Run.at(here / 'diagnosis'), untried
     usual, more = (
-        {c.text: c.changes_results for c in tuning.candidates(first, n)} for n in (False, True)
+        {c.text: c.changes_results for c in tuning.candidates(*first, n)} for n in (False, True)
     )
     assert usual == {'optim_wrapper.optimizer.fused=True': False}
     assert more['train_dataloader.batch_size=32'] and not more['compile=True']

@@ -1,0 +1,1 @@
+"""Running one training against another, for `verify`, `tune` and `drill`."""
