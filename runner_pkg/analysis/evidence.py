@@ -7,7 +7,7 @@ from statistics import median_low
 from typing import Any
 
 from runner_pkg.analysis.finding import Finding
-from runner_pkg.analysis.lines import Lines, call_of, is_on, line_of, scaled_to
+from runner_pkg.analysis.lines import Lines, LoopAt, call_of, depth_of, is_on, line_of, scaled_to
 from runner_pkg.analysis.timeline import Call, RankTimeline, Site, Stack
 
 WAITING = 'waiting_for_ranks'
@@ -127,7 +127,8 @@ class Evidence:
 
     def whole_run_s(self, forward_s: float, backward_s: float) -> float:
         """What so many seconds of the watched step come to in all steps."""
-        forward, backward = map(self._steps_like_the_watched, ('forward', 'backward'))
+        # Other steps may well have been slower than the watched one, as by page faults.
+        forward, backward = (self._steps_like_the_watched(p, 1.5) for p in ('forward', 'backward'))
         return forward_s * forward + backward_s * backward
 
     def validation_s(self, lines: Iterable[tuple[str, int]]) -> float:
@@ -135,21 +136,38 @@ class Evidence:
         wanted = set(lines) if self.on_cpu else set()
         return sum(each.seconds for each in self.stacks('validation') if is_on(each.site, wanted))
 
+    def carried_by(self, at: LoopAt) -> str | None:
+        """What a turn of that loop takes from the one before: '' for nothing, None if not known."""
+        step = self.inside.step
+        sites = [stack.site for stack in self.inside.stacks]
+        sites += [call.site for call in (step.calls if step else ())]
+        below = (f for site in sites if (depth := depth_of(at, site)) for f in site.frames[depth:])
+        found = at.loop.carried or next((frame.keeps for frame in below if frame.keeps), '')
+        if not found and step and (at.file, at.loop.first) in step.recurrences:
+            return 'a tensor'
+        return found or at.loop.carried
+
     def if_mended(self, spent_s: float, left: float) -> tuple[float, float, float]:
         """The low, likely and high saving from changing code, which usually leaves `left` of it.
 
-        A change may do half as well, or remove it all and spare the caches for the rest too.
+        A change may do half as well, or remove it all. The larger it is, the more of the rest goes
+        with it: cold caches, freeing its memory and collecting its objects.
         """
         likely_s = (1 - left) * spent_s
         most_s = min(spent_s, 2 * likely_s)
-        return 0.5 * likely_s, likely_s, most_s + 0.15 * max(0.0, self.train_s - spent_s)
+        share = min(1.0, most_s / self.train_s)
+        return (
+            0.5 * likely_s,
+            likely_s,
+            most_s + (0.15 + 0.6 * share**2) * (1 - share) * self.train_s,
+        )
 
-    def _steps_like_the_watched(self, phase: str) -> float:
+    def _steps_like_the_watched(self, phase: str, most: float = 1.0) -> float:
         """A watched step runs slower on the CPU, so there it only gives shares."""
         watched_s = getattr(self.inside.step, f'{phase}_s', 0.0)
         if not (watched_s and self.on_cpu):
             return self.steps
-        return float(min(self.steps, self.seconds(phase) / watched_s))
+        return float(min(most * self.steps, self.seconds(phase) / watched_s))
 
     def finding(
         self,

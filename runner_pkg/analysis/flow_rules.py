@@ -31,10 +31,12 @@ BROADCAST = Remedy(
     0.45,
 )
 DISTANCES = Remedy(
-    'For the distance of each pair use torch.cdist, or one matrix product: '
-    '|a - b|^2 = |a|^2 - 2ab + |b|^2.',
+    'For the distance of each pair use torch.cdist, or multiply the square out, so that it is a '
+    'matrix product: |a - b|^2 = |a|^2 - 2ab + |b|^2.',
     0.08,
 )
+ABSOLUTE_DISTANCES = Remedy('For the L1 distance of each pair use torch.cdist with p=1.', 0.45)
+_COSINES = Remedy('For the cosine of each pair, normalise both sides and use one matmul.', 0.05)
 INDEX = Remedy(
     'Do not build one-hot rows: index with gather or embedding, add up with index_add, and give '
     'cross_entropy the labels themselves.',
@@ -49,7 +51,9 @@ _CONTRACTION = Remedy(
     'It is multiplied and then summed, which torch.einsum or matmul does without building it.', 0.1
 )
 _ONE_PRODUCT = Remedy(
-    'A product reads it, and matmul would copy too. Write one product with torch.einsum.', 0.1
+    'It is a copy that only a product reads. Broadcast instead: multiply by the original, in one '
+    'matmul or torch.einsum over all rows.',
+    0.15,
 )
 _LAYER_FIRST = Remedy(
     'A layer then works on each copy of a row. Apply it before the rows are repeated, and '
@@ -74,40 +78,54 @@ _SPARSE = Remedy(
     'building them.',
     0.4,
 )
-_IN_PARTS = Remedy(
-    'Only the smaller result is kept. Reorder the steps so that it shrinks before it is inflated, '
-    'or compute fewer of its values.',
-    0.4,
+_UNKNOWN = Remedy(
+    'No cheaper form of those calls is known to us. Time is saved only where that tensor can be '
+    'smaller, as by leaving out pairs that do not count; the gain is for half of it.',
+    0.5,
 )
 
 
 def _remedy_of(found: Inflation, *, on_cpu: bool) -> Remedy | None:
     """None where that size is known to be needed."""
-    steps = set(found.operations) - {found.end}
-    is_product = found.source in _PRODUCTS
-    if is_product and 'Softmax' in steps and found.end in _PRODUCTS:
-        # With dropout the CPU has no fused kernel, and would do just the same.
-        return None if on_cpu and 'dropout' in found.calls else _ATTENTION
+    steps, is_product = set(found.operations) - {found.end}, found.source in _PRODUCTS
+    if is_product and 'Softmax' in steps:
+        # With dropout the CPU has no fused kernel, and no fused kernel gives its scores back.
+        is_fusable = set(found.ends) <= _PRODUCTS and not (on_cpu and 'dropout' in found.calls)
+        return _ATTENTION if is_fusable else None
+    if 'dropout' in found.calls:  # which makes each copy another
+        return None
     if found.source == 'Weights':
         return _FACTORS
     if found.source == 'DiagEmbed':
         return _ELEMENTWISE
     if found.end == 'Layer':
         return _LAYER_FIRST
-    if found.end in _PICKS and (is_product or found.source == 'Repeat'):
+    if set(found.ends) <= _PICKS and (is_product or found.source == 'Repeat'):
         return _ONLY_WHAT_IS_USED
     if found.source == 'Index':
-        return _SPARSE if steps <= {'Index', 'IndexSelect', 'Gather', 'Mul'} else _IN_PARTS
-    cheaper = None
+        return _SPARSE if steps <= {'Index', 'IndexSelect', 'Gather', 'Mul'} else None
+    if found.source == 'Repeat':
+        return _for_a_copy(found, steps - {'Repeat', 'Clone'})
+    # A layer on a function of each pair, as in additive attention, is what that model is.
+    return _contraction_of(found, steps) or (None if found.end in _PRODUCTS else _UNKNOWN)
+
+
+def _contraction_of(found: Inflation, steps: set[str]) -> Remedy | None:
+    if 'cosine_similarity' in found.calls:
+        return _COSINES
     if found.end in _SUMS and 'Sub' in steps and steps <= _OF_A_DISTANCE:
-        cheaper = DISTANCES
-    elif found.end in _SUMS and steps - {'Repeat', 'Clone'} == {'Mul'}:
-        cheaper = _CONTRACTION
-    elif found.end in _PRODUCTS and steps <= {'Repeat', 'Clone'}:
-        cheaper = _ONE_PRODUCT
-    if found.source == 'Repeat' and cheaper:
-        return Remedy(f'{BROADCAST.fix} Better still: {cheaper.fix}', 0.2)
-    return BROADCAST if found.source == 'Repeat' else cheaper or _IN_PARTS
+        return ABSOLUTE_DISTANCES if 'Abs' in steps else DISTANCES
+    return _CONTRACTION if found.end in _SUMS and steps == {'Mul'} else None
+
+
+def _for_a_copy(found: Inflation, steps: set[str]) -> Remedy:
+    if found.end in _PRODUCTS and not steps:
+        return _ONE_PRODUCT
+    if cheaper := _contraction_of(found, steps):
+        return Remedy(f'{BROADCAST.fix} Better still: {cheaper.fix}', max(0.2, cheaper.left))
+    # What follows it stays as large.
+    share = found.source_s / (found.forward_s + found.backward_s or 1)
+    return Remedy(BROADCAST.fix, max(0.2, 1 - 1.3 * share))
 
 
 def _where(site: Site) -> str:
@@ -126,14 +144,17 @@ def _inflations(run: Evidence) -> Iterator[tuple[Inflation, Remedy, float]]:
     for found in run.inside.step.inflations if run.inside.step else ():
         remedy = _remedy_of(found, on_cpu=run.on_cpu)
         spent_s = _spent_s(run, found.forward_s, found.backward_s, found.lines)
-        least = SHARE_WITH_NO_REMEDY if remedy is _IN_PARTS else LEAST_SHARE
+        least = SHARE_WITH_NO_REMEDY if remedy is _UNKNOWN else LEAST_SHARE
         if remedy and spent_s >= least * run.train_s:
             yield found, remedy, spent_s
 
 
 def explained_lines(run: Evidence) -> set[tuple[str, int]]:
-    """Those whose cost a finding from here accounts for."""
-    lines = {line for found, _, _ in _inflations(run) for line in found.lines}
+    """Those whose cost a finding from here accounts for, or whose size is known to be needed."""
+    every = run.inside.step.inflations if run.inside.step else []
+    needed = [found for found in every if _remedy_of(found, on_cpu=run.on_cpu) is None]
+    listed = [found for found, _, _ in _inflations(run)]
+    lines = {line for found in (*needed, *listed) for line in found.lines}
     for finding in growing_tensors(run):
         lines.add((finding.file or '', finding.line or 0))
     return lines
@@ -143,6 +164,8 @@ def explained_lines(run: Evidence) -> set[tuple[str, int]]:
 def inflated_tensors(run: Evidence) -> Iterator[Finding]:
     for found, remedy, spent_s in _inflations(run):
         where, inputs = _where(found.site), ' and '.join(map(str, found.inputs))
+        validating = run.validation_s(found.lines) / spent_s
+        rest = f' Of that, {validating:.0%} is in validation, whose shapes may differ.'
         yield from run.finding(
             'inflated_tensor',
             where,
@@ -150,7 +173,7 @@ def inflated_tensors(run: Evidence) -> Iterator[Finding]:
             run.if_mended(spent_s, remedy.left),
             f'goes to a tensor of {found.shape} that {where} makes from {inputs}. It '
             f'goes through {", ".join(filter(None, found.calls)) or "that line"}, forward and '
-            f'backward, and ends as {found.shrunk}.',
+            f'backward, and ends as {found.shrunk}.{rest if validating > 0.1 else ""}',
             remedy.fix,
             at=found.site,
         )

@@ -10,6 +10,7 @@ from runner_pkg.analysis.advice import Work, joined_by_work
 from runner_pkg.analysis.evidence import Evidence, about
 from runner_pkg.analysis.finding import Finding, counted
 from runner_pkg.analysis.flow_rules import (
+    ABSOLUTE_DISTANCES,
     BROADCAST,
     DISTANCES,
     INDEX,
@@ -44,9 +45,9 @@ _LOADS_WEIGHTS = re.compile(
 
 def _is_torchs_own(site: Site) -> bool:
     """Inside one of torch's layers or optimizers, or its backward."""
-    return site.call.startswith('torch.') and passes_through(
-        site, 'torch.nn', 'torch.optim', 'torch.autograd', 'torch._tensor', 'torch.amp'
-    )
+    modules = 'torch.nn', 'torch.optim', 'torch.autograd', 'torch.amp'
+    is_inside = passes_through(site, *modules) or site.call.endswith('.backward')
+    return site.call.startswith('torch.') and is_inside
 
 
 def _is_suspect(run: Evidence, site: Site) -> bool:
@@ -63,8 +64,8 @@ def _remedy_of(calls: Sequence[Call]) -> Remedy | None:
         return INDEX
     adds_an_axis = ran & {'__getitem__', 'unsqueeze', 'expand', 'view', *_COPYING}
     if 'sub' in costly and adds_an_axis and ran & {'sum', 'mean', 'norm', 'linalg_norm'}:
-        return DISTANCES
-    return BROADCAST if costly & _COPYING else None
+        return ABSOLUTE_DISTANCES if 'abs' in ran else DISTANCES
+    return BROADCAST if costly & _COPYING and 'dropout' not in ran else None
 
 
 def _breakdown(run: Evidence, hotspot: Hotspot) -> str:
@@ -77,7 +78,7 @@ def _breakdown(run: Evidence, hotspot: Hotspot) -> str:
         if (line := line_of(stacks[0].site)) and share >= 0.05:
             ran = run.inside.step.calls if run.inside.step else []
             calls = [c for c in ran if is_on(c.site, {(line.file, line.line)}) and c.op]
-            counts = [_calls_text(call) for call in calls[:2]] or names[:2]
+            counts = list(dict.fromkeys(map(_calls_text, calls)))[:2] or names[:2]
             parts.append(f'line {line.line} takes {share:.0%} of that')
             parts[-1] += f', in {" and ".join(counts)}' if counts else ''
     text = '; '.join(parts)
@@ -95,17 +96,18 @@ def fix_for(run: Evidence, hotspot: Hotspot, work: Work | None, *, in_loader: bo
         return work.fix
     parts = [_breakdown(run, hotspot)]
     own = [frame for frame in hotspot.site.frames[-2:] if frame.own]
-    loop = next((at.loop for at in run.lines.loops_of(Site(own, '', []))), None)
-    if loop and loop.carried:
-        parts.append(
-            f'It is in the loop on line {loop.first}, in which each turn needs the one before, '
-            f'through {loop.carried}. Move out what does not, or compile the loop, as with numba.'
-        )
-    elif loop and loop.carried is not None:
-        parts.append(
-            f'It is in the loop on line {loop.first}, in which no turn needs the one before. '
-            'Vectorise it: do all turns in one numpy or tensor operation.'
-        )
+    for at in run.lines.loops_of(Site(own, '', []))[:1]:
+        inside = f'It is in the loop on line {at.loop.first}, in which'
+        if carried := run.carried_by(at):
+            parts.append(
+                f'{inside} each turn needs the one before, through {carried}. Move out what does '
+                'not, or compile the loop: with torch.compile for tensors, or numba for numpy.'
+            )
+        elif carried is not None:
+            parts.append(
+                f'{inside} no turn needs the one before. Vectorise it: do all turns in one numpy '
+                'or tensor operation.'
+            )
     if hotspot.stacks[0].phase == LOOP_CODE:
         parts.append('If it is only for the log, do it less often, such as once in 50 steps.')
     elif run.lines.is_random(hotspot):

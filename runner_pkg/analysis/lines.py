@@ -99,6 +99,12 @@ def is_on(site: Site, lines: Collection[tuple[str, int]]) -> bool:
     return any((frame.file, frame.line) in lines for frame in site.frames[-1:])
 
 
+def depth_of(at: LoopAt, site: Site) -> int:
+    """The number of its frames down to the one with that loop, or 0."""
+    inside = (f.file == at.file and at.loop.first <= f.line <= at.loop.last for f in site.frames)
+    return max((depth for depth, is_inside in enumerate(inside, 1) if is_inside), default=0)
+
+
 def call_of(site: Site) -> str:
     """The function that runs below `line_of(site)`."""
     line = line_of(site)

@@ -8,7 +8,7 @@ from functools import partial
 from runner_pkg.analysis.evidence import Evidence
 from runner_pkg.analysis.finding import Finding
 from runner_pkg.analysis.flow_rules import explained_lines
-from runner_pkg.analysis.lines import Hotspot, LoopAt, is_on, place_of
+from runner_pkg.analysis.lines import Hotspot, LoopAt, depth_of, is_on, place_of
 from runner_pkg.analysis.rules import rule
 from runner_pkg.analysis.timeline import Call, Site
 
@@ -34,11 +34,6 @@ def _busy_loops(run: Evidence) -> set[LoopAt]:
     return {loop for call in busy for loop in run.lines.loops_of(call.site)[:1]}
 
 
-def _is_recurrence(run: Evidence, at: LoopAt) -> bool:
-    known = run.inside.step.recurrences if run.inside.step else []
-    return bool(at.loop.carried) or (at.file, at.loop.first) in known
-
-
 def _nests(run: Evidence) -> dict[LoopAt, _Nest]:
     """By the outermost busy loop whose turns could be one. A recurrence in none stands alone."""
     busy, explained = _busy_loops(run), explained_lines(run)
@@ -46,7 +41,7 @@ def _nests(run: Evidence) -> dict[LoopAt, _Nest]:
     for call in run.inside.step.calls if run.inside.step else ():
         loops = [loop for loop in run.lines.loops_of(call.site) if loop in busy]
         if loops and call.phase == 'forward' and not is_on(call.site, explained):
-            free = [loop for loop in loops if not _is_recurrence(run, loop)]
+            free = [loop for loop in loops if not run.carried_by(loop)]
             nests[free[-1] if free else loops[0]].setdefault(loops[0], []).append(call)
     return nests
 
@@ -85,25 +80,27 @@ def _findings(run: Evidence) -> Iterator[tuple[Finding, Callable[[Site], bool]]]
     for outermost, nest in _nests(run).items():
         calls = [call for inner in nest.values() for call in inner]
         costliest = max(nest.values(), key=_seconds)
-        if _is_recurrence(run, outermost):
+        if run.carried_by(outermost):
             # Its other work, such as a simulator's, is a matter for the rules on lines.
             lines = {(frame.file, frame.line) for call in calls for frame in call.site.frames[-1:]}
             named, cause, covers = outermost, 'recurrence', partial(is_on, lines=lines)
-            fix, gained = _for_a_recurrence(outermost, calls)
+            fix, gained = _for_a_recurrence(outermost, run.carried_by(outermost), calls)
         else:
             around = [at for at in run.lines.loops_of(costliest[0].site) if at in busy]
-            named = next(at for at in around if not _is_recurrence(run, at))
+            named = next(at for at in around if not run.carried_by(at))
             cause, covers = 'python_loop', partial(is_inside, nest)
             fix, gained = _for_free_turns(named, outermost, around[0]), 1.0
         spent_s, wasted = _cost_of(run, calls, covers)
         if gained * wasted * spent_s < LEAST_SHARE * run.train_s:
             continue
         site = _cut_at(named, max(costliest, key=lambda call: _seconds([call])).site)
-        repeats = max(call.repeats for call in nest.get(named) or costliest)
+        # A quick operator with no gradient is not counted each time.
+        counts = [call.repeats for call in nest.get(named) or costliest if call.shape]
+        repeats = f'{max(counts):,}' if counts else 'many'
         where = place_of(site.frames[-1])
         summary = (
             f'goes to a Python loop in {where}, which begins on line {named.loop.first} and runs '
-            f'{repeats:,} times in a step.'
+            f'{repeats} times in a step.'
         )
         saving_s = run.if_mended(spent_s, 1 - gained * wasted)
         for finding in run.finding(cause, where, spent_s, saving_s, summary, fix, at=site):
@@ -115,7 +112,7 @@ def _cost_of(
 ) -> tuple[float, float]:
     """Its seconds, and the part of them that one call for all turns would not take."""
     sampled = Hotspot(None, [stack for stack in run.stacks('forward') if covers(stack.site)])
-    if not sampled.is_sure:
+    if not (sampled.is_sure or run.backward_s(calls) > 2 * sampled.seconds):
         return 0.0, 0.0
     in_steps_s = run.with_the_first(run.exposed_s(sampled.seconds + run.backward_s(calls)))
     needed_s = validating_s = 0.0
@@ -127,8 +124,7 @@ def _cost_of(
 
 def _cut_at(at: LoopAt, site: Site) -> Site:
     """So that its last frame is the one with that loop."""
-    inside = (f.file == at.file and at.loop.first <= f.line <= at.loop.last for f in site.frames)
-    end = max(index for index, is_inside in enumerate(inside) if is_inside) + 1
+    end = depth_of(at, site)
     call = site.frames[end].function if site.frames[end:] else site.call
     return replace(site, frames=site.frames[:end], call=call)
 
@@ -145,7 +141,7 @@ def _for_free_turns(named: LoopAt, outermost: LoopAt, innermost: LoopAt) -> str:
     return fix
 
 
-def _for_a_recurrence(at: LoopAt, calls: list[Call]) -> tuple[str, float]:
+def _for_a_recurrence(at: LoopAt, through: str | None, calls: list[Call]) -> tuple[str, float]:
     """The advice, and the part of the loop's waste that it would save."""
     total_s, fixes = _seconds(calls) or 1, []
     carried = [call for call in calls if call.is_carried]
@@ -169,5 +165,5 @@ def _for_a_recurrence(at: LoopAt, calls: list[Call]) -> tuple[str, float]:
     elif all(call.op in _LINEAR for call in carried or calls):
         fixes.append('It only adds and multiplies, which cumsum and cumprod or a scan can do.')
         gained = max(gained, 0.7)
-    through = f', through {at.loop.carried}' if at.loop.carried else ''
-    return ' '.join([f'Each turn needs the one before{through}.', *fixes]), gained if fixes else 0.0
+    text = ' '.join([f'Each turn needs the one before, through {through}.', *fixes])
+    return text, gained if fixes else 0.0

@@ -13,7 +13,7 @@ from runner_pkg.analysis.lines import (
     passes_through,
     place_of,
 )
-from runner_pkg.analysis.loop_rules import FLOPS_PER_S
+from runner_pkg.analysis.loop_rules import FLOPS_PER_S, python_loops
 from runner_pkg.analysis.rules import rule
 from runner_pkg.analysis.timeline import COMPILING, Padding, Site
 from runner_pkg.errors import a_few
@@ -371,7 +371,7 @@ def small_batch(run: Evidence) -> list[Finding]:
     # A forward far longer than backward holds other work, such as an evaluation.
     if run.on_cpu and run.seconds('forward') > 2 * run.seconds('backward'):
         return []
-    if factor < 2 or fixed_s < 0.5 * run.train_s or step.anomaly:
+    if factor < 2 or fixed_s < 0.5 * run.train_s or step.anomaly or python_loops(run):
         return []
     saving_s = fixed_s * (1 - 1 / factor) * 0.95
     unit = 'cores' if run.on_cpu else 'device'

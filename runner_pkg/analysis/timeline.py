@@ -105,6 +105,7 @@ class Frame:
     random: bool = False
     loops: tuple[Loop, ...] = ()
     regrows: bool = False
+    keeps: str = ''  # a variable that its function takes from its last call
 
 
 @dataclass(frozen=True)
@@ -166,6 +167,8 @@ class Inflation:
     operations: list[str]
     calls: list[str]
     end: str
+    ends: list[str]  # all that read it
+    source_s: float  # of making it alone
     lines: list[tuple[str, int]]
     forward_s: float
     backward_s: float

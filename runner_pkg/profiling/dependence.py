@@ -26,6 +26,7 @@ class _File:
             nodes = []
         self.loops = [node for node in nodes if isinstance(node, _LOOPS)]
         self.assignments = [node for node in nodes if isinstance(node, ast.Assign)]
+        self.functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
         aliases = (node for node in nodes if isinstance(node, ast.alias))
         self.imports = {(alias.asname or alias.name).partition('.')[0] for alias in aliases}
 
@@ -40,6 +41,21 @@ def loops_around(path: str, line: int, first_line: int) -> tuple[Loop, ...]:
     return tuple(_described(node, file) for node in reversed(nodes))
 
 
+@lru_cache(maxsize=512)
+def state_kept_by(path: str, first_line: int) -> str:
+    """What the function that begins there takes from its last call, such as `self.voltage`."""
+    file = _file(path)
+    for function in file.functions:
+        if first_line in (function.lineno, *(each.lineno for each in function.decorator_list)):
+            outer = (n for n in ast.walk(function) if isinstance(n, ast.Global | ast.Nonlocal))
+            shared = {name for node in outer for name in node.names}
+            carried = _Turn([], function.body, file.imports).carried()
+            return next(
+                (name for name in carried if name.startswith('self.') or name in shared), ''
+            )
+    return ''
+
+
 def joins_to_itself(path: str, line: int) -> bool:
     """Whether the statement there is like `seen = cat([seen, new])`."""
     for node in _file(path).assignments:
@@ -52,7 +68,8 @@ def joins_to_itself(path: str, line: int) -> bool:
 def _described(node: ast.stmt | ast.expr, file: _File) -> Loop:
     carried = ''
     if isinstance(node, ast.For | ast.While):
-        carried = _Turn(node, file.imports).carried()
+        head = node.target if isinstance(node, ast.For) else node.test
+        carried = next(_Turn([head], node.body, file.imports).carried(), '')
     return Loop(node.lineno, _end_of(node), carried)
 
 
@@ -96,29 +113,34 @@ def _own_operand(node: ast.Assign) -> ast.expr | None:
     return next((part for part in _operands(node.value) if name and _name_of(part) == name), None)
 
 
-class _Turn:
-    """Goes through a loop's body in the order in which it runs."""
+def _changed_in_place(call: ast.Call) -> ast.expr | None:
+    """torch's methods that do so end in an underscore."""
+    method = call.func
+    is_in_place = isinstance(method, ast.Attribute) and method.attr.endswith('_')
+    return method.value if isinstance(method, ast.Attribute) and is_in_place else None
 
-    def __init__(self, loop: ast.For | ast.While, imports: set[str]) -> None:
+
+class _Turn:
+    """Goes through a loop's head and body, or a function's body, in the order in which they run."""
+
+    def __init__(self, heads: list[ast.expr], body: list[ast.stmt], imports: set[str]) -> None:
         self._imports = imports
         self._assigned: set[str] = set()  # so far in this turn, on each way here
         self._rebound: set[str] = set()
         # Each with its indices, for variables that this turn has not assigned yet.
         self._reads: list[tuple[str, list[str]]] = []
         self._writes: list[tuple[str, list[str]]] = []
-        self._visit(loop.target if isinstance(loop, ast.For) else loop.test)
+        self._visit_all(heads)
         self._counters = set(self._assigned)
-        self._visit_all(loop.body)
+        self._visit_all(body)
 
-    def carried(self) -> str:
+    def carried(self) -> Iterator[str]:
         for name, indices in self._reads:
             owners = {name.rsplit('.', depth)[0] for depth in range(name.count('.') + 1)}
-            if rebound := owners & self._rebound:
-                return min(rebound)
+            yield from sorted(owners & self._rebound)
             for written, places in self._writes:
                 if written in owners and not self._is_own_slice(indices, places):
-                    return written
-        return ''
+                    yield written
 
     def _is_own_slice(self, read: list[str], written: list[str]) -> bool:
         """As in `rows[i] = f(rows[i])`, where each turn has its own row."""
@@ -156,6 +178,8 @@ class _Turn:
             self._visit_variable(node)
         else:
             self._visit_all(ast.iter_child_nodes(node))
+            if isinstance(node, ast.Call) and (changed := _changed_in_place(node)):
+                self._gather_into(changed)
 
     def _visit_branches(self, node: ast.If) -> None:
         self._visit(node.test)
@@ -170,7 +194,9 @@ class _Turn:
     def _visit_call_for_its_effect(self, call: ast.Call) -> None:
         """As `rows.append(row)` or `env.step(action)`, which can only be meant to change it."""
         self._visit_all([*call.args, *call.keywords])
-        if isinstance(call.func, ast.Attribute) and _name_of(call.func.value) != 'self':
+        if isinstance(call.func, ast.Attribute) and isinstance(call.func.value, ast.Call):
+            self._visit_call_for_its_effect(call.func.value)  # as in `mean.mul_(a).add_(b)`
+        elif isinstance(call.func, ast.Attribute) and _name_of(call.func.value) != 'self':
             self._gather_into(call.func.value)
 
     def _gather_into(self, target: ast.expr) -> None:

@@ -53,6 +53,7 @@ class Flow:
         self._weights: set[int] = set()  # views and casts of a parameter
         self._work_of_call: Counter[Key] = Counter()
         self._site_of = cache(_site_of)
+        self._of_call: defaultdict[int, list[Operation]] = defaultdict(list)
         for operation in operations:
             inputs, size = operation.inputs, math.prod(operation.shape)
             if operation.name in _VIEWS and inputs:
@@ -61,6 +62,7 @@ class Flow:
             if operation.name in (*_VIEWS, 'ToCopy') and any(map(self._is_weight, inputs)):
                 self._weights.add(operation.number)
             self._work_of_call[operation.key] += self._work(operation)
+            self._of_call[operation.call].append(operation)
 
     def _memory_of(self, given: Input) -> int:
         size = math.prod(given.shape)
@@ -185,18 +187,21 @@ class Flow:
         if source.name in _LOOKUPS and source.key.op not in _COPYING_CALLS:
             kind = 'Index'
         forward_s, backward_s = self._seconds(charged)
+        copy_s = self._tallies[copy].forward_s if copy else 0.0
         last = (largest.ends or largest.layers)[0]
         return Inflation(
             site=self._site_of(copy or source.key),
-            inputs=[self._shape_before_views(given) for given in source.inputs[-2:]],
-            shape=source.shape,
-            shrunk=last.shape,
+            inputs=[self._shape_before_views(given) for given in self._inputs_of_call(source)[:3]],
+            shape=self._shape_in_code(source),
+            shrunk=self._shape_in_code(last),
             source='Weights' if is_of_weights and not source.has_data else kind,
             operations=list(dict.fromkeys(x.name for x in steps if x.name not in _VIEWS)),
-            calls=list(dict.fromkeys(x.key.op for x in steps if x.name not in _VIEWS)),
+            calls=list(dict.fromkeys(_call_of(x) for x in steps if x.name not in _VIEWS)),
             end='Layer' if is_linear and layers else last.name,
+            ends=list(dict.fromkeys(x.name for x in (*largest.ends, *largest.layers))),
+            source_s=copy_s + sum(self._seconds(x for x in charged if x.name in _COPIES)),
             lines=self._lines([*filter(None, [copy]), *(operation.key for operation in charged)]),
-            forward_s=forward_s + (self._tallies[copy].forward_s if copy else 0.0),
+            forward_s=forward_s + copy_s,
             backward_s=backward_s,
         )
 
@@ -204,6 +209,17 @@ class Flow:
         """Without the copy. So it is for a product whose other side is large too."""
         sizes = sorted(map(self._memory_of, end.inputs))
         return end.name in _PRODUCTS and 4 * sum(sizes[:-1]) > region.size
+
+    def _inputs_of_call(self, operation: Operation) -> list[Input]:
+        inside = self._of_call[operation.call]
+        numbers = {each.number for each in inside}
+        entering = (given for each in inside for given in each.inputs if given.maker not in numbers)
+        return list(entering) if inside[1:] else operation.inputs
+
+    def _shape_in_code(self, operation: Operation) -> tuple[int, ...]:
+        """A call such as matmul folds its axes, and unfolds them again at its end."""
+        last = self._of_call[operation.call][-1].shape
+        return last if math.prod(last) == math.prod(operation.shape) else operation.shape
 
     def _shape_before_views(self, given: Input) -> tuple[int, ...]:
         """That of an expanded tensor says nothing of its size."""
@@ -281,6 +297,11 @@ class Flow:
 
 def _site_of(key: Key) -> Site:
     return key.path.described() if key.path else Site([], '', [])
+
+
+def _call_of(operation: Operation) -> str:
+    """torch wraps a few operators, such as `**`, in a function that has no name of theirs."""
+    return operation.name.lower() if operation.key.op in ('', 'wrapped') else operation.key.op
 
 
 def _works_row_by_row(layer: Operation) -> bool:

@@ -15,6 +15,7 @@ from runner_pkg.profiling import dependence
 
 MAX_CODE_LENGTH = 160
 _COMPREHENSIONS = ('<listcomp>', '<dictcomp>', '<setcomp>', '<genexpr>')
+_STORE_ATTR = dis.opmap['STORE_ATTR']
 _RANDOM = re.compile(
     r'(?i)rand|uniform|choice|shuffle|bernoulli|multinomial|permutation|jitter|augment|rng'
     r'|get_params|normal_?$'
@@ -66,7 +67,10 @@ def frame_at(code: CodeType, offset: int, own: bool) -> Frame:
         loops = (Loop(line, line, ''), *loops)
     random = any(_RANDOM.search(name) for name in (function, *code.co_names))
     regrows = own and dependence.joins_to_itself(path, line)
-    return Frame(function, encodable(path), line, text, own, loop, random, loops, regrows)
+    # Most of a library's files need not be parsed.
+    may_keep = own or _STORE_ATTR in code.co_code[::2]
+    kept = dependence.state_kept_by(path, code.co_firstlineno) if may_keep else ''
+    return Frame(function, encodable(path), line, text, own, loop, random, loops, regrows, kept)
 
 
 @lru_cache(maxsize=4096)

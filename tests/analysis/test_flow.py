@@ -45,6 +45,16 @@ def distances(net, rows):
     return gaps.square().sum(-1).mean()
 
 
+def absolute(net, rows):
+    gaps = net.one(rows).flatten(0, 1)[:, None] - net.codes
+    return gaps.abs().sum(-1).mean()
+
+
+def cosines(net, rows):
+    hidden = net.one(rows).flatten(0, 1)
+    return functional.cosine_similarity(hidden[:, None], hidden[None], -1).mean()
+
+
 def repeated(net, rows):
     keys = net.one(rows).unsqueeze(1).repeat(1, 64, 1, 1)
     return (net.other(rows).unsqueeze(2) @ keys.mT).softmax(-1).mean()
@@ -76,9 +86,11 @@ def diagonal(net, rows):
     ('body', 'code', 'shape', 'words'),
     [
         (distances, 'gaps =', '(256, 256, 32)', 'torch.cdist'),
-        (repeated, 'keys =', '(4, 64, 64, 32)', 'broadcast'),
+        (repeated, 'keys =', '(4, 64, 64, 32)', 'Broadcast'),
         (pairs, 'left =', '(4, 64, 64, 32)', 'before the rows are repeated'),
         (attention, 'scores =', '(2, 512, 512)', 'scaled_dot_product_attention'),
+        (cosines, 'return', 'from (256, 1, 32) and (1, 256, 32)', 'normalise'),
+        (absolute, 'gaps =', '(256, 256, 32)', 'p=1'),
         (products, 'every =', '(4, 64, 64, 32)', 'einsum'),
         (diagonal, 'every =', '(1024, 1024)', 'compute only those'),
     ],
@@ -104,7 +116,19 @@ def with_dropout(net, rows):
     return attention(net, rows, 0.1)
 
 
-@pytest.mark.parametrize('body', [fused, wide_layer, with_dropout])
+def scores_in_the_loss(net, rows):
+    queries = net.one(rows).view(2, 512, 8)
+    weights = (queries @ queries.mT).softmax(-1)
+    return (weights @ queries).mean() + weights.square().mean()
+
+
+def copies_with_dropout(net, rows):
+    return functional.dropout(net.one(rows).repeat(32, 1, 1)).mean()
+
+
+@pytest.mark.parametrize(
+    'body', [fused, wide_layer, with_dropout, scores_in_the_loss, copies_with_dropout]
+)
 def test_a_size_that_is_needed_is_no_inflation(tmp_path, body):
     assert 'inflated_tensor' not in [each.cause for each in diagnosed(tmp_path, body).findings]
 
@@ -164,6 +188,24 @@ def test_a_recurrence_is_told_what_to_move_out_and_never_to_batch(tmp_path, body
     assert 'ectorise' not in finding.fix and 'batch' not in finding.fix
 
 
+class Spikes:
+    voltage = 0
+
+    def fire(self, current):
+        self.voltage = (0.9 * self.voltage + current).detach()
+        return (current + self.voltage).sigmoid()
+
+
+def spiking(net, rows):
+    neuron = Spikes()
+    return torch.stack([neuron.fire(row) for row in net.one(rows).unbind(1)]).mean()
+
+
+def test_state_with_no_gradient_in_a_called_function_makes_a_recurrence(tmp_path):
+    text = ' '.join(each.fix for each in diagnosed(tmp_path, spiking).findings)
+    assert 'through self.voltage' in text and 'ectorise' not in text
+
+
 def rows_inside_a_recurrence(net, rows):
     hidden = net.one(rows[0, :16])
     for _ in range(8):
@@ -207,6 +249,8 @@ def test_with_no_finding_the_costliest_lines_are_printed(tmp_path):
     [
         ('g = r[i] + 0.9 * g; out[i] = g', 'g'),
         ('x = x + layer(x)', 'x'),
+        ('mean.mul_(0.9).add_(r[i]); out[i] = r[i] - mean', 'mean'),
+        ('out[i] = mean.add_(r[i]).clone()', 'mean'),
         ('self.h = cell(r[i], self.h)', 'self.h'),
         ('out[i] = out[i - 1] * r[i]', 'out'),
         ('seen.append(f(seen[-1]))', 'seen'),
