@@ -156,11 +156,8 @@ class Evidence:
         likely_s = (1 - left) * spent_s
         most_s = min(spent_s, 2 * likely_s)
         share = min(1.0, most_s / self.train_s)
-        return (
-            0.5 * likely_s,
-            likely_s,
-            most_s + (0.15 + 0.6 * share**2) * (1 - share) * self.train_s,
-        )
+        rest_s = (1 - share) * self.train_s
+        return 0.5 * likely_s, likely_s, most_s + (0.15 + 0.6 * share**2) * rest_s
 
     def _steps_like_the_watched(self, phase: str, most: float = 1.0) -> float:
         """A watched step runs slower on the CPU, so there it only gives shares."""

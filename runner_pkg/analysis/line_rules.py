@@ -176,7 +176,7 @@ def forward_lines(run: Evidence) -> Iterator[Finding]:
         is_own = hotspot.unit is not None and hotspot.unit.own
         least = OWN_TENSOR_SHARE if is_own else LIBRARY_TENSOR_SHARE
         is_without_gradient = 2 * run.forward_s(c for c in others if not c.elements) > tensors_s
-        remedy = _remedy_of(others) if is_without_gradient and tensors_s > python_s else None
+        remedy = _remedy_of(others) if is_without_gradient and 3 * tensors_s > python_s else None
         if work or remedy or (step and python_s > tensors_s + layers_s):
             least = PYTHON_SHARE
         spent_s = run.with_the_first(python_s + tensors_s) + in_validation_s

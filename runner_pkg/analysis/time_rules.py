@@ -7,7 +7,10 @@ from dataclasses import replace
 from runner_pkg.analysis.advice import Work, joined_by_work
 from runner_pkg.analysis.evidence import COMPUTE, Evidence, about
 from runner_pkg.analysis.finding import Finding
+from runner_pkg.analysis.flow_rules import growing_tensors, inflated_tensors
+from runner_pkg.analysis.line_rules import forward_lines, validation_lines
 from runner_pkg.analysis.lines import Hotspot, outside_the_model
+from runner_pkg.analysis.loop_rules import python_loops
 from runner_pkg.analysis.rules import rule
 from runner_pkg.analysis.timeline import HookFacts
 from runner_pkg.timer import HOOK
@@ -71,10 +74,25 @@ def _longer_interval(
     return longer, seconds * (1 - left / count)
 
 
+def _is_mostly_a_slow_line(run: Evidence) -> bool:
+    """To validate less would then only hide that line."""
+    rules = forward_lines, validation_lines, inflated_tensors, growing_tensors, python_loops
+    found = [finding for each in rules for finding in each(run) if finding.file]
+    lines = {(finding.file, finding.line) for finding in found}
+    stacks = run.stacks('validation')
+    blamed = {
+        run.lines.key_of(stack.site)
+        for stack in stacks
+        if any((frame.file, frame.line) in lines for frame in stack.site.frames[-2:])
+    }
+    slow_s = sum(stack.seconds for stack in stacks if run.lines.key_of(stack.site) in blamed)
+    return 2 * slow_s > run.seconds('validation')
+
+
 @rule
 def validation(run: Evidence) -> list[Finding]:
     seconds, count, facts = run.seconds('validation'), run.first.validations, run.facts
-    if count < 2 or seconds < VALIDATION_SHARE * run.train_s:
+    if count < 2 or seconds < VALIDATION_SHARE * run.train_s or _is_mostly_a_slow_line(run):
         return []
     if facts.script and seconds >= 2 * VALIDATION_SHARE * run.train_s:
         fewer = max(2, round(count * TARGET_SHARE * 2 * (run.train_s - seconds) / seconds))

@@ -69,9 +69,9 @@ def verify(a: Job, b: Job, steps: int | None, tell: Callable[[str], None]) -> Ve
         try:
             tell('Recording A.')
             judge = Judge(harness, a, steps, SECONDS)
-            found.observed = observed = judge.observed
+            observed = judge.observed
             tell(f'Holding B against its {observed.steps:,} steps.')
-            found.verdict = judge.verdict_on(b)
+            found.verdict, found.observed = judge.verdict_on(b), observed
             if steps and observed.steps < steps and observed.was_stopped:
                 found.notes.append(
                     f'Only {observed.steps:,} steps fitted into the temporary folder.'
@@ -81,7 +81,7 @@ def verify(a: Job, b: Job, steps: int | None, tell: Callable[[str], None]) -> Ve
                     'These steps are all in the first pass over the data, so a fault in what is '
                     'cached for later passes would not show. Give more --steps.'
                 )
-            while observed.steps > 1 and not _is_settled(found.timing):
+            while observed.steps > 1 and not _is_settled(found):
                 tell(f'Timing, round {found.timing.rounds + 1}.')
                 found.timing.add_round(harness, a, b, steps=observed.steps)
         except TrialFailed as error:
@@ -89,9 +89,10 @@ def verify(a: Job, b: Job, steps: int | None, tell: Callable[[str], None]) -> Ve
     return found
 
 
-def _is_settled(timing: Timing) -> bool:
+def _is_settled(found: Verification) -> bool:
+    timing = found.timing
     low, high = timing.range or (0.0, CLEAR_GAIN)
-    is_clear = low > CLEAR_GAIN or high < 1 / CLEAR_GAIN
+    is_clear = low > CLEAR_GAIN or high < 1 / CLEAR_GAIN or not found.verdict.is_the_same
     return timing.rounds >= (ROUNDS_IF_CLEAR if is_clear else ROUNDS)
 
 

@@ -50,9 +50,7 @@ def state_kept_by(path: str, first_line: int) -> str:
             outer = (n for n in ast.walk(function) if isinstance(n, ast.Global | ast.Nonlocal))
             shared = {name for node in outer for name in node.names}
             carried = _Turn([], function.body, file.imports).carried()
-            return next(
-                (name for name in carried if name.startswith('self.') or name in shared), ''
-            )
+            return next((x for x in carried if x.startswith('self.') or x in shared), '')
     return ''
 
 

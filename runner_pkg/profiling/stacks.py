@@ -134,6 +134,8 @@ def _about(frame: FrameType) -> _Code:
         module = str(frame.f_globals.get('__name__'))
         names = module.split('.')
         call = f'{names[0]}.{source.function_of(code)}'
+        if module == 'torch._tensor' and code.co_name == 'wrapped':  # around `**` and its like
+            call = 'an operator on tensors'
         short = COMPILING if module == 'torch._dynamo.convert_frame' else '.'.join(names[:2])
         _known[id(code)] = _Code(_kind(code.co_filename, module), call, short, code)
     return _known[id(code)]

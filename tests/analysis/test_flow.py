@@ -87,9 +87,9 @@ def diagonal(net, rows):
     [
         (distances, 'gaps =', '(256, 256, 32)', 'torch.cdist'),
         (repeated, 'keys =', '(4, 64, 64, 32)', 'Broadcast'),
-        (pairs, 'left =', '(4, 64, 64, 32)', 'before the rows are repeated'),
+        (pairs, 'left =', '(4, 4096, 32)', 'before the rows are repeated'),
         (attention, 'scores =', '(2, 512, 512)', 'scaled_dot_product_attention'),
-        (cosines, 'return', 'from (256, 1, 32) and (1, 256, 32)', 'normalise'),
+        (cosines, 'return', 'from (1, 256, 32) and (256, 1, 32)', 'normalise'),
         (absolute, 'gaps =', '(256, 256, 32)', 'p=1'),
         (products, 'every =', '(4, 64, 64, 32)', 'einsum'),
         (diagonal, 'every =', '(1024, 1024)', 'compute only those'),

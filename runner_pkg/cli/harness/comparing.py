@@ -42,6 +42,22 @@ class Comparer:
         self._names: dict[str, str] = {}  # theirs, by mine
         self._last: dict[str, torch.Tensor] = {}  # by my names, as of the last look
         self._updates = 0
+        self._moved: dict[torch.Tensor, tuple[torch.Tensor, torch.Tensor]] = {}  # from, and to
+
+    def before_forward(self, module: nn.Module) -> None:
+        """The first step has no recorded weights to take over, so its own are jittered."""
+        for weight in module.parameters() if self._plan.jitter and not self._updates else ():
+            if not (weight in self._moved or nn.parameter.is_lazy(weight)):
+                before = host_copy(weight)
+                weight.data.copy_(self._jittered(before))
+                self._moved[weight] = before, host_copy(weight)
+
+    def _put_first_weights_back(self) -> None:
+        """Their content says which is which."""
+        while self._moved:
+            weight, (before, moved) = self._moved.popitem()
+            if is_equal(host_copy(weight), moved):
+                weight.data.copy_(before)
 
     def before_update(
         self,
@@ -54,6 +70,7 @@ class Comparer:
 
         `scale` is that by which the gradients are still multiplied.
         """
+        self._put_first_weights_back()
         self._updates += 1
         entries, now = self._weights.take_in(parameters), self._weights.now()
         self._last.update({name: host_copy(now[name]) for name in entries})

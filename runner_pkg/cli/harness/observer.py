@@ -22,8 +22,10 @@ from runner_pkg import files
 from runner_pkg.cli.harness.comparing import CannotFollow, Comparer
 from runner_pkg.cli.harness.plan import OBSERVED, Observed, Plan
 from runner_pkg.cli.harness.tape import fields_of, host_copy
+from runner_pkg.compat.arguments import editing_arguments
 from runner_pkg.compat.autograd import result_of, wrapping_backward
 from runner_pkg.compat.dynamo import never_compiled
+from runner_pkg.compat.entry_points import is_transforming
 from runner_pkg.compat.loader_events import around_loaders
 from runner_pkg.distributed import kernels
 from runner_pkg.distributed.device import Device
@@ -73,6 +75,8 @@ class Observer:
             )
             if self._comparer:
                 stack.enter_context(register_module_forward_pre_hook(self._calling))
+            if self._plan.without_autocast:
+                stack.enter_context(editing_arguments(torch.autocast, _turn_off))
             yield
 
     def save(self) -> None:
@@ -104,10 +108,12 @@ class Observer:
         return batch
 
     def _calling(self, module: nn.Module, arguments: Any) -> None:
-        if torch.compiler.is_compiling() or self._seen['input'] or not torch.is_grad_enabled():
+        if torch.compiler.is_compiling() or not (self._comparer and torch.is_grad_enabled()):
             return
-        if self._is_the_loop() and not (self._in_backward or torch.jit.is_tracing()):  # type: ignore[attr-defined,no-untyped-call]
-            self._seen['input'] = _copied([x for x in arguments if _is_data(x)], 'input')
+        if self._is_the_loop() and not (self._in_backward or is_transforming()):
+            self._comparer.before_forward(module)
+            if not self._seen['input']:
+                self._seen['input'] = _copied([x for x in arguments if _is_data(x)], 'input')
 
     # Backward
 
@@ -244,6 +250,10 @@ class Observer:
             return False
         has_just_begun = steps < self._steps_at_pass + STEPS_OF_A_SECOND_PASS
         return spent >= 1 and not (observed.passes == 2 and has_just_begun)
+
+
+def _turn_off(arguments: dict[str, Any]) -> None:
+    arguments['enabled'] = False
 
 
 def _is_data(value: object) -> bool:

@@ -23,6 +23,7 @@ class Plan:
     records: bool = False
     follows: str | None = None  # the folder of a run that recorded
     jitter: float = 0.0
+    without_autocast: bool = False
     diagnoses: bool = False
     options: dict[str, int | bool] = field(default_factory=dict)
     places: dict[str, str] = field(default_factory=dict)  # where those options apply

@@ -44,7 +44,8 @@ class Tape:
 
 
 def host_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().as_subclass(torch.Tensor).to('cpu', copy=True)
+    copy = tensor.detach().to('cpu', copy=True)
+    return copy if type(copy) is torch.Tensor else copy.as_subclass(torch.Tensor)
 
 
 def fields_of(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]:

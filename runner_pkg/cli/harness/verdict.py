@@ -6,11 +6,13 @@ with its weights moved by a few last bits. A gap that this explains is rounding.
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from statistics import median
 
 from runner_pkg.cli.harness.plan import FLOAT32_EPSILON, Gap, Observed
-from runner_pkg.cli.harness.runs import Finished, Harness, Job
+from runner_pkg.cli.harness.runs import Finished, Harness, Job, TrialFailed
 from runner_pkg.errors import a_few
 
 # What is rounding in float32 with no more proof, as a share of the value's size.
@@ -79,7 +81,7 @@ class _Noise:
             if gap.what != 'update':  # which follows from the same numbers in both runs
                 self._at[_key(gap)] = max(self._at[_key(gap)], gap.error or 0.0)
         self._usual = {
-            (what, name): median(self._at[step, what, name] for step in range(2, max(3, steps + 1)))
+            (what, name): median(self._at[step, what, name] for step in range(1, steps + 1))
             for what, name in {key[1:] for key in self._at}
         }
 
@@ -90,10 +92,19 @@ class _Noise:
 class Judge:
     """Holds trainings against one recording of A."""
 
-    def __init__(self, harness: Harness, job: Job, steps: int | None, seconds: float) -> None:
-        self._harness, self._job = harness, job
+    def __init__(
+        self,
+        harness: Harness,
+        job: Job,
+        steps: int | None,
+        seconds: float,
+        *,
+        without_autocast: bool = False,
+    ) -> None:
+        self._harness, self._job, self._without_autocast = harness, job, without_autocast
+        self._run = partial(harness.run, without_autocast=without_autocast)
         limit = {'steps': steps} if steps else {'seconds': seconds}
-        self._recording = harness.run('A', job, records=True, **limit)
+        self._recording = self._run('A', job, records=True, **limit)
         self.observed: Observed = self._recording.observed
         self._again: Finished | None = None
         self._jittered: Finished | None = None
@@ -103,7 +114,7 @@ class Judge:
         steps = self.observed.steps + (not self.observed.was_stopped)
         jitter = max(JITTER, self.observed.epsilon / 4) * jitters
         follows = str(self._recording.folder)
-        return self._harness.run(name, job, steps=steps, follows=follows, jitter=jitter)
+        return self._run(name, job, steps=steps, follows=follows, jitter=jitter)
 
     def _is_beyond(self, gap: Gap, noise: _Noise) -> bool:
         tolerance = TOLERANCES.get(gap.what, TOLERANCES['batch'])
@@ -145,7 +156,24 @@ class Judge:
         if not gaps:
             return Verdict('identical', f'Losses, gradients and updates are bit-equal in {steps}.')
         reason = f'Losses, gradients and updates differ only by rounding in {steps}.'
-        return Verdict('close', reason, _difference(gaps[0]))
+        close = Verdict('close', reason, _difference(gaps[0]))
+        return close if self.observed.epsilon == FLOAT32_EPSILON else self._in_float32(job, close)
+
+    def _in_float32(self, job: Job, close: Verdict) -> Verdict:
+        """Half precision rounds by about 1%, which would hide a small mistake."""
+        with suppress(TrialFailed):  # as for lack of memory
+            if not self._without_autocast:
+                judge = Judge(
+                    self._harness, self._job, self.observed.steps, 0, without_autocast=True
+                )
+                if judge.observed.epsilon == FLOAT32_EPSILON:
+                    found = judge.verdict_on(job)
+                    reason = f'{found.reason} That is with autocast turned off in both.'
+                    return close if found.is_the_same else replace(found, reason=reason)
+        rounding = (
+            f'That is the rounding of {self.observed.precision}, which can hide a few percent.'
+        )
+        return replace(close, reason=f'{close.reason} {rounding}')
 
     def _is_plain(self, gap: Gap) -> bool:
         """Whether no rounding could explain it."""
@@ -156,7 +184,7 @@ class Judge:
         """Where a ReLU's input or a maximum is within rounding of a tie, one step can differ by far
         more than the others. From weights that are moved a little, that step no longer does."""
         steps = {gap.step for gap in suspects}
-        if not suspects or 1 in steps or 2 * len(steps) > self.observed.steps:
+        if not suspects or 2 * len(steps) > max(4, self.observed.steps):
             return suspects
         again = {_key(gap) for gap in self._beyond(self._follow('B', job, jitters=True), noise)}
         return [gap for gap in suspects if gap.what == 'update' or _key(gap) in again]

@@ -44,7 +44,8 @@ class Noisy(torch.utils.data.Dataset):
 hidden = 9 if on('wider') else 8
 layers = [nn.Linear(4, hidden), nn.BatchNorm1d(hidden), nn.ReLU(), nn.Linear(hidden, 2)]
 model = nn.Sequential(*[nn.Identity()] * on('moved'), *layers)
-average = copy.deepcopy(model)
+average, table = copy.deepcopy(model), nn.Embedding(2, 4, sparse=True)
+table.requires_grad_(on('by_hand'))
 optimizer = None if on('by_hand') else torch.optim.AdamW(
     model.parameters(), weight_decay=0 if on('no_decay') else 0.1, fused=on('fused') or None
 )
@@ -52,13 +53,15 @@ optimizer = None if on('by_hand') else torch.optim.AdamW(
 
 def gradients(batch):
     model.zero_grad()
-    hidden = model[:-1](batch['x'])
+    with torch.autocast('cpu', enabled=on('half')):
+        hidden = model[:-1](batch['x'] + table(batch['y']))
+    hidden = hidden.float()
     scores = model[-1](hidden.detach() if on('detached') else hidden)
     if on('reordered'):
         loss = (scores.logsumexp(1) - scores[range(len(scores)), batch['y']]).sum() / len(scores)
     else:
         loss = nn.functional.cross_entropy(scores, batch['y'])
-    (loss * (1.01 if on('scaled') else 1)).backward()
+    (loss * (1.002 if on('scaled') else 1)).backward()
 
 
 for epoch in range(1 if on('short') else 2):
@@ -116,6 +119,7 @@ def test_a_right_change_passes(verdict_on, change, verdict):
     [
         ('', 'cached', 4, 'batch', 'batch.x'),
         ('', 'scaled', 1, 'loss', 'loss'),
+        ('half', 'scaled', 1, 'loss', 'loss'),
         ('', 'detached', 1, 'gradient', '.'),
         ('', 'no_decay', 1, 'update', '0.weight'),
         ('', 'other_average', 1, 'update', '-copy.0.weight'),
@@ -139,6 +143,33 @@ def test_a_wrong_change_is_found_where_it_begins(verdict_on, base, change, step,
 def test_what_cannot_be_judged_is_unknown(verdict_on, base, change, words):
     found = verdict_on(change, base)
     assert found.verdict == 'unknown' and words in found.reason
+
+
+TIE = """\
+import sys, torch
+
+class Hinge(torch.nn.Linear):
+    def forward(self, first):
+        # In the first step alone, one unit's input is within rounding of zero.
+        tie = self.weight[0, 0] - self.weight[0, 1] + (1e-9 if sys.argv[1:] else -1e-9)
+        return (self.weight.square().sum() + (tie if first else tie + 1).relu())
+
+model = Hinge(2, 1, bias=False)
+torch.nn.init.ones_(model.weight)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for step in range(6):
+    optimizer.zero_grad()
+    model(step == 0).backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.slow
+def test_a_tie_that_rounding_decides_is_no_difference(here):
+    (here / 'tie.py').write_text(TIE)
+    with open_harness() as harness:
+        judge = Judge(harness, Forked([str(here / 'tie.py')]), None, 10)
+        assert judge.verdict_on(Forked([str(here / 'tie.py'), 'other'])).verdict == 'close'
 
 
 def test_a_gain_is_claimed_only_beyond_the_noise():
