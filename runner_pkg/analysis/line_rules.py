@@ -79,10 +79,9 @@ def _breakdown(run: Evidence, hotspot: Hotspot) -> str:
             ran = run.inside.step.calls if run.inside.step else []
             calls = [c for c in ran if is_on(c.site, {(line.file, line.line)}) and c.op]
             counts = list(dict.fromkeys(map(_calls_text, calls)))[:2] or names[:2]
-            parts.append(f'line {line.line} takes {share:.0%} of that')
+            parts.append(f'{share:.0%} of that is seen at line {line.line}')
             parts[-1] += f', in {" and ".join(counts)}' if counts else ''
-    text = '; '.join(parts)
-    return f'{text[:1].upper()}{text[1:]}.' if parts else 'No line of yours was seen in it.'
+    return f'{"; ".join(parts)}.' if parts else 'No line of yours was seen in it.'
 
 
 def _calls_text(call: Call) -> str:
@@ -91,13 +90,19 @@ def _calls_text(call: Call) -> str:
     return f'{counted(call.calls, "call")} a step of {call.op} on {call.shape}'
 
 
+def _has_gradients(run: Evidence, hotspot: Hotspot) -> bool:
+    lines = {(line.file, line.line) for line in [line_of(hotspot.site)] if line}
+    calls = run.inside.step.calls if run.inside.step else []
+    return any(call.backward_s and is_on(call.site, lines) for call in calls)
+
+
 def fix_for(run: Evidence, hotspot: Hotspot, work: Work | None, *, in_loader: bool = False) -> str:
     if work:
         return work.fix
     parts = [_breakdown(run, hotspot)]
     own = [frame for frame in hotspot.site.frames[-2:] if frame.own]
     for at in run.lines.loops_of(Site(own, '', []))[:1]:
-        inside = f'It is in the loop on line {at.loop.first}, in which'
+        inside = f'The costliest is in the loop on line {at.loop.first}, in which'
         if carried := run.carried_by(at):
             parts.append(
                 f'{inside} each turn needs the one before, through {carried}. Move out what does '
@@ -114,6 +119,8 @@ def fix_for(run: Evidence, hotspot: Hotspot, work: Work | None, *, in_loader: bo
         parts.append('It draws random numbers, so do not cache it.')
     elif in_loader:
         parts.append('If a sample always gives the same result, compute it ahead and cache it.')
+    elif hotspot.stacks[0].phase == 'forward' and not _has_gradients(run, hotspot):
+        parts.append('If its result is the same in every step, compute it once and keep it.')
     return ' '.join(parts)
 
 

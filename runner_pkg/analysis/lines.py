@@ -140,7 +140,7 @@ class Lines:
             for loop in frame.loops or ([Loop(*frame.loop, None)] if frame.loop else []):
                 if not any(loop.first <= line <= loop.last for line in driving):
                     found.append(LoopAt(frame.file, loop))
-        return found
+        return list(dict.fromkeys(found))  # a comprehension may have a frame of its own
 
     def unit_of(self, site: Site) -> Frame | None:
         frames = site.frames

@@ -1,5 +1,6 @@
 """Findings about a Python loop that makes many small calls into torch."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -10,7 +11,7 @@ from runner_pkg.analysis.finding import Finding
 from runner_pkg.analysis.flow_rules import explained_lines
 from runner_pkg.analysis.lines import Hotspot, LoopAt, depth_of, is_on, place_of
 from runner_pkg.analysis.rules import rule
-from runner_pkg.analysis.timeline import Call, Site
+from runner_pkg.analysis.timeline import Call, Frame, Site
 
 LEAST_SHARE = 0.12
 LEAST_REPEATS = 8
@@ -19,6 +20,7 @@ FLOPS_PER_S, ELEMENT_S = 6e10, 2e-9
 CALL_S = 2e-5  # the most that a call with next to no work takes
 # In backward each of these fills a gradient of the whole tensor, in every turn.
 _INDEXING = ('__getitem__', '__setitem__', 'select', 'narrow')
+_RANDOM = re.compile(r'rand|drop|normal_?\b|uniform|bernoulli|multinomial|gumbel|sample')
 _CELLS = {'lstm_cell': 'nn.LSTM', 'gru_cell': 'nn.GRU', 'rnn_cell': 'nn.RNN'}
 _LINEAR = {'add', 'sub', 'mul', 'div', 'neg', 'cat', 'stack', 'unsqueeze', 'clone', *_INDEXING}
 
@@ -64,6 +66,32 @@ def python_loops(run: Evidence) -> list[Finding]:
     return [finding for finding, _ in _findings(run)]
 
 
+@rule
+def loop_invariants(run: Evidence) -> Iterator[Finding]:
+    by_line: defaultdict[Frame, list[Call]] = defaultdict(list)
+    for call in run.inside.step.calls if run.inside.step else ():
+        lines = (f for f in call.site.frames if f.is_invariant and run.lines.inner_loop(f))
+        if (line := next(lines, None)) and call.phase == 'forward':
+            by_line[line].append(call)
+    for line, calls in by_line.items():
+        below = [f for c in calls for f in c.site.frames[c.site.frames.index(line) + 1 :]]
+        names = [line.code, *(call.op for call in calls)]
+        varies = any(f.random or f.keeps for f in below) or any(map(_RANDOM.search, names))
+        turns = min(call.calls for call in calls if call.shape or call is calls[0])
+        spent_s = run.with_the_first(run.forward_s(calls) + run.backward_s(calls))
+        if not varies and (1 - 1 / turns) * spent_s >= LEAST_SHARE * run.train_s:
+            yield from run.finding(
+                'loop_invariant',
+                place_of(line),
+                spent_s,
+                run.if_mended(spent_s, 1 / turns),
+                f'goes to {place_of(line)}, which computes the same result {turns:,} times in a '
+                'step: it reads nothing that its loop changes.',
+                'Compute it once, before the loop.',
+                at=Site([line], '', []),
+            )
+
+
 def explained_by_loops(run: Evidence) -> Callable[[Site], bool]:
     """Whether a finding from here accounts for a site."""
     tests = [covers for _, covers in _findings(run)]
@@ -89,7 +117,7 @@ def _findings(run: Evidence) -> Iterator[tuple[Finding, Callable[[Site], bool]]]
             around = [at for at in run.lines.loops_of(costliest[0].site) if at in busy]
             named = next(at for at in around if not run.carried_by(at))
             cause, covers = 'python_loop', partial(is_inside, nest)
-            fix, gained = _for_free_turns(named, outermost, around[0]), 1.0
+            fix, gained = _for_free_turns(run, named, outermost, costliest), 1.0
         spent_s, wasted = _cost_of(run, calls, covers)
         if gained * wasted * spent_s < LEAST_SHARE * run.train_s:
             continue
@@ -129,15 +157,23 @@ def _cut_at(at: LoopAt, site: Site) -> Site:
     return replace(site, frames=site.frames[:end], call=call)
 
 
-def _for_free_turns(named: LoopAt, outermost: LoopAt, innermost: LoopAt) -> str:
+def _for_free_turns(run: Evidence, named: LoopAt, outermost: LoopAt, calls: list[Call]) -> str:
     fix = 'No turn needs the one before, so'
     if named.loop.carried is None:
         fix = 'If no turn needs the one before,'
     fix += ' vectorise it: give the tensors an axis for the turns, and make each call once for all.'
-    if outermost != named:
-        fix += f' The same holds for the loop around it, on line {outermost.loop.first}.'
-    if innermost != named:
-        fix += f' The loop inside it, on line {innermost.loop.first}, is a recurrence and stays.'
+    if {call.op for call in calls} & {'__setitem__', 'item', '__bool__'}:
+        fix += (
+            ' An `if` becomes a mask or torch.where, an indexed read one gather, and an indexed '
+            'sum index_add_.'
+        )
+    loops = run.lines.loops_of(calls[0].site)
+    for at in loops[: loops.index(outermost) + 2]:
+        side = 'inside' if loops.index(at) < loops.index(named) else 'around'
+        if at != named and run.carried_by(at):
+            fix += f' The loop {side} it, on line {at.loop.first}, is a recurrence and stays.'
+        elif at != named and at == outermost:
+            fix += f' The loop around it, on line {at.loop.first}, can go in the same way.'
     return fix
 
 

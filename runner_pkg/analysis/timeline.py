@@ -106,6 +106,7 @@ class Frame:
     loops: tuple[Loop, ...] = ()
     regrows: bool = False
     keeps: str = ''  # a variable that its function takes from its last call
+    is_invariant: bool = False  # the line reads nothing that its loop changes
 
 
 @dataclass(frozen=True)

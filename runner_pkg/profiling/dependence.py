@@ -50,8 +50,22 @@ def state_kept_by(path: str, first_line: int) -> str:
             outer = (n for n in ast.walk(function) if isinstance(n, ast.Global | ast.Nonlocal))
             shared = {name for node in outer for name in node.names}
             carried = _Turn([], function.body, file.imports).carried()
-            return next((x for x in carried if x.startswith('self.') or x in shared), '')
+            of_its_object = tuple(f'{first.arg}.' for first in function.args.args[:1])
+            return next((x for x in carried if x.startswith(of_its_object) or x in shared), '')
     return ''
+
+
+def is_invariant(path: str, line: int, first_line: int) -> bool:
+    """Whether the assignment there reads nothing that the loop around it changes."""
+    file = _file(path)
+    loops = [x for x in file.loops if first_line <= x.lineno <= line <= _end_of(x)][-1:]
+    values = [x.value for x in file.assignments if x.lineno <= line <= _end_of(x)]
+    if not (values and loops and isinstance(loop := loops[0], ast.For | ast.While)):
+        return False
+    # A method may read any attribute of its object.
+    changed = {name.partition('.')[0] for name in _turn_of(loop, file).changed}
+    names = {node.id for node in ast.walk(values[0]) if isinstance(node, ast.Name)}
+    return not names & {*changed, 'next'}
 
 
 def joins_to_itself(path: str, line: int) -> bool:
@@ -64,11 +78,12 @@ def joins_to_itself(path: str, line: int) -> bool:
 
 @lru_cache(maxsize=512)
 def _described(node: ast.stmt | ast.expr, file: _File) -> Loop:
-    carried = ''
-    if isinstance(node, ast.For | ast.While):
-        head = node.target if isinstance(node, ast.For) else node.test
-        carried = next(_Turn([head], node.body, file.imports).carried(), '')
-    return Loop(node.lineno, _end_of(node), carried)
+    carried = _turn_of(node, file).carried() if isinstance(node, ast.For | ast.While) else iter(())
+    return Loop(node.lineno, _end_of(node), next(carried, ''))
+
+
+def _turn_of(loop: ast.For | ast.While, file: _File) -> '_Turn':
+    return _Turn([loop.target if isinstance(loop, ast.For) else loop.test], loop.body, file.imports)
 
 
 def _end_of(node: ast.stmt | ast.expr) -> int:
@@ -111,6 +126,24 @@ def _own_operand(node: ast.Assign) -> ast.expr | None:
     return next((part for part in _operands(node.value) if name and _name_of(part) == name), None)
 
 
+def _arguments_and_owner(node: ast.AST) -> list[ast.AST]:
+    if not isinstance(node, ast.Call):
+        return list(ast.iter_child_nodes(node))
+    return [*node.args, *([node.func.value] if isinstance(node.func, ast.Attribute) else [])]
+
+
+def _best_so_far(node: ast.If) -> ast.expr | None:
+    """`best`, in `if score > best: best = score`."""
+    if not isinstance(node.test, ast.Compare):
+        return None
+    targets = (t for x in node.body if isinstance(x, ast.Assign) for t in ast.walk(x.targets[0]))
+    assigned = {_name_of(target) for target in targets} - {''}
+    sides = [node.test.left, *node.test.comparators]
+    values = (v for x in node.body if isinstance(x, ast.Assign) for v in ast.walk(x.value))
+    is_kept = {*map(ast.dump, sides)} & {*map(ast.dump, values)}
+    return next((side for side in sides if is_kept and _name_of(side) in assigned), None)
+
+
 def _changed_in_place(call: ast.Call) -> ast.expr | None:
     """torch's methods that do so end in an underscore."""
     method = call.func
@@ -128,11 +161,18 @@ class _Turn:
         # Each with its indices, for variables that this turn has not assigned yet.
         self._reads: list[tuple[str, list[str]]] = []
         self._writes: list[tuple[str, list[str]]] = []
+        self._shown: list[tuple[str, list[str]]] = []  # the reads that only give a number or text
+        self._counted: set[str] = set()
         self._visit_all(heads)
         self._counters = set(self._assigned)
         self._visit_all(body)
 
+    @property
+    def changed(self) -> set[str]:
+        return {*self._rebound, *self._counted, *(name for name, _ in self._writes)}
+
     def carried(self) -> Iterator[str]:
+        yield from (name for name, _ in self._shown if name in self._rebound)
         for name, indices in self._reads:
             owners = {name.rsplit('.', depth)[0] for depth in range(name.count('.') + 1)}
             yield from sorted(owners & self._rebound)
@@ -158,8 +198,17 @@ class _Turn:
                 self._visit_all([node.value, *node.targets])
         elif isinstance(node, ast.AugAssign):
             self._visit(node.value)
-            if not (isinstance(node.value, ast.Constant) and isinstance(node.target, ast.Name)):
-                self._gather_into(node.target)  # a mere counter is known ahead
+            if isinstance(node.value, ast.Constant) and isinstance(node.target, ast.Name):
+                self._counted.add(node.target.id)  # which is known ahead
+            else:
+                self._gather_into(node.target)
+        elif isinstance(node, ast.JoinedStr) or _callee_of(node) in ('item', 'print'):
+            before = len(self._reads)  # to show a running sum does not make a recurrence
+            self._visit_all(_arguments_and_owner(node))
+            self._shown += self._reads[before:]
+            del self._reads[before:]
+        elif isinstance(node, ast.Expr) and _callee_of(node.value) == 'print':
+            self._visit(node.value)
         elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
             self._visit_call_for_its_effect(node.value)
         elif isinstance(node, ast.If):
@@ -180,7 +229,9 @@ class _Turn:
                 self._gather_into(changed)
 
     def _visit_branches(self, node: ast.If) -> None:
-        self._visit(node.test)
+        best = _best_so_far(node)
+        parts = ast.iter_child_nodes(node.test) if best else [node.test]
+        self._visit_all(part for part in parts if part is not best)
         before, outcomes = self._assigned, []
         for branch in (node.body, node.orelse):
             self._assigned = set(before)

@@ -138,7 +138,8 @@ class Flow:
                 region_of[operation.number] = region
             elif region and 2 * size <= region.size and operation.name not in ('Unbind', 'Split'):
                 region.ends.append(operation)
-            elif region and 4 * max(others, default=0) <= region.size:  # else that size is needed
+            # Beside another large input that size is needed, and a far larger result is not its.
+            elif region and max(4 * max(others, default=0), size / 3) <= region.size:
                 for other in fed_by:
                     if other is not region:
                         _merge(other, region, region_of)

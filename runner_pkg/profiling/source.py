@@ -4,6 +4,7 @@ import ast
 import dis
 import linecache
 import re
+from dataclasses import replace
 from functools import lru_cache
 from itertools import islice
 from types import CodeType
@@ -70,7 +71,9 @@ def frame_at(code: CodeType, offset: int, own: bool) -> Frame:
     # Most of a library's files need not be parsed.
     may_keep = own or _STORE_ATTR in code.co_code[::2]
     kept = dependence.state_kept_by(path, code.co_firstlineno) if may_keep else ''
-    return Frame(function, encodable(path), line, text, own, loop, random, loops, regrows, kept)
+    is_invariant = bool(loops) and dependence.is_invariant(path, line, code.co_firstlineno)
+    frame = Frame(function, encodable(path), line, text, own, loop, random, loops)
+    return replace(frame, regrows=regrows, keeps=kept, is_invariant=is_invariant)
 
 
 @lru_cache(maxsize=4096)

@@ -188,12 +188,42 @@ def test_a_recurrence_is_told_what_to_move_out_and_never_to_batch(tmp_path, body
     assert 'ectorise' not in finding.fix and 'batch' not in finding.fix
 
 
+def decoder(net, rows, dropout=False):
+    state = rows[:, :1]
+    for _ in range(6):
+        if dropout:
+            keys = functional.dropout(net.one(rows.repeat(1, 16, 1)))
+        else:
+            keys = net.one(rows.repeat(1, 16, 1)).tanh()
+        state = (state @ keys.mT).softmax(-1) @ keys
+    return state.mean()
+
+
+@pytest.mark.parametrize('dropout', [False, True])
+def test_a_line_that_gives_the_same_in_each_turn_unless_it_is_random(tmp_path, dropout):
+    findings = diagnosed(tmp_path, lambda net, rows: decoder(net, rows, dropout)).findings
+    said = ['the same result 6 times' in f.summary for f in findings if f.cause == 'loop_invariant']
+    assert said == ([] if dropout else [True])
+
+
+def grows_by_copies(net, rows):
+    hidden = net.one(rows[:, :1])
+    seen = hidden.repeat(1, 64, 1)
+    for _ in range(60):
+        seen = torch.cat([seen, hidden.repeat(1, 64, 1)], 1)
+    return seen[0, 0].mean()
+
+
+def test_what_grows_is_not_charged_to_the_small_copies_that_it_takes(tmp_path):
+    assert [f.cause for f in diagnosed(tmp_path, grows_by_copies).findings][0] == 'growing_tensor'
+
+
 class Spikes:
     voltage = 0
 
-    def fire(self, current):
-        self.voltage = (0.9 * self.voltage + current).detach()
-        return (current + self.voltage).sigmoid()
+    def fire(me, current):
+        me.voltage = (0.9 * me.voltage + current).detach()
+        return (current + me.voltage).sigmoid()
 
 
 def spiking(net, rows):
@@ -203,7 +233,7 @@ def spiking(net, rows):
 
 def test_state_with_no_gradient_in_a_called_function_makes_a_recurrence(tmp_path):
     text = ' '.join(each.fix for each in diagnosed(tmp_path, spiking).findings)
-    assert 'through self.voltage' in text and 'ectorise' not in text
+    assert 'through me.voltage' in text and 'ectorise' not in text
 
 
 def rows_inside_a_recurrence(net, rows):
@@ -256,6 +286,9 @@ def test_with_no_finding_the_costliest_lines_are_printed(tmp_path):
         ('seen.append(f(seen[-1]))', 'seen'),
         ('action = policy(env.observe()); env.step(action)', 'env'),
         ('total += r[i]; out[i] = total', 'total'),
+        ('total += f(r[i]); meter = total.item() / 9; print(total)', ''),
+        ('g = 0.9 * g.item() + r[i]', 'g'),
+        ('v = f(r[i])\n    if v > best: best, where = v, i', ''),
         ('y = f(r[i]); total = total + y + 1; seen.append(y)', ''),
         ('out[i] = f(out[i]); count += 1; other[count] = out.shape[0]', ''),
         ('seen = r[i] if i else None; np.random.seed(i); y = np.sin(seen)', ''),
@@ -265,7 +298,7 @@ def test_with_no_finding_the_costliest_lines_are_printed(tmp_path):
 def test_what_a_turn_takes_from_the_one_before(tmp_path, body, carried):
     path = tmp_path / 'loop.py'
     path.write_text(f'import numpy as np\nfor i in range(9):\n    {body}\n')
-    assert dependence.loops_around(str(path), 3, 1) == ((2, 3, carried),)
+    assert dependence.loops_around(str(path), 3, 1) == ((2, 3 + body.count('\n'), carried),)
 
 
 @pytest.mark.parametrize('record', ['slowlib/__init__.py', '__editable__.slowlib.pth'])

@@ -82,6 +82,10 @@ class Comparer:
             if tensor.requires_grad
         }
         mine = {**seen, 'gradients': gradients, 'random': _state_of_generators()}
+        trained = (name for name in now if self._weights.entries[name].is_trained)
+        mine['elsewhere'] = [
+            name for name in trained if now[name].requires_grad and name not in held
+        ]
         mine['entries'] = {name: tuple(entry) for name, entry in entries.items()}
         theirs = self.tape.exchange(f'{self._updates}.before', mine)
         if self._plan.follows is None:
@@ -92,6 +96,7 @@ class Comparer:
             self._match(entries, theirs['entries'])
         self._compare_weights('between', step - 1, step)
         if theirs:
+            self._refuse_other_optimizers(theirs, mine)
             self._compare_what_came_before(step, theirs, mine)
             self._compare_gradients(step, theirs['gradients'], gradients)
             for name, tensor in held.items():
@@ -158,8 +163,13 @@ class Comparer:
                     f'The parameters do not correspond: only {side} has {a_few(missing)}, in that '
                     'shape.'
                 )
-            if alone and not any(name in others for name in gradients):
-                raise CannotFollow('The optimizers do not correspond: they hold other parameters.')
+
+    def _refuse_other_optimizers(self, theirs: dict[str, Any], mine: dict[str, Any]) -> None:
+        held, elsewhere = ({*map(self._names.get, mine[key])} for key in ('gradients', 'elsewhere'))
+        if held & {*theirs['elsewhere']} or elsewhere & {*theirs['gradients']}:
+            raise CannotFollow(
+                'The optimizers do not correspond: they share out the parameters in another way.'
+            )
 
     def _compare_weights(self, moment: str, step: int, step_of_buffers: int | None) -> None:
         """Those that have changed, in either run, since the last look."""

@@ -39,7 +39,7 @@ MOST_TAPE_BYTES = 8 << 30
 
 
 class Observer:
-    """A step ends when an optimizer updates for the second time; or with none, at each backward.
+    """A step ends when a parameter is updated again; or with no optimizer, at each backward.
 
     `stop` ends the training. `began_at` is when its process began to run the script.
     """
@@ -55,7 +55,7 @@ class Observer:
         self._comparer = Comparer(plan, self.observed) if plan.compares else None
         self._most_bytes = min(MOST_TAPE_BYTES, shutil.disk_usage(plan.folder).free // 2)
         self._has_optimizer: bool | None = None  # until the first backward
-        self._updated: set[int] = set()  # the optimizers of this step, by their first parameters
+        self._updated: set[int] = set()  # the parameters of this step's updates so far
         self._depth = 0  # an optimizer may wrap another, and a backward call another
         self._in_backward = self._is_over = self._has_compared = False
         self._length: int | None = None
@@ -170,7 +170,7 @@ class Observer:
         if self._depth > 1 or not (parameters := parameters_of(optimizer)):
             return None
         self._has_optimizer, self.optimizer_id = True, self.optimizer_id or id(optimizer)
-        is_new = not self._updated or id(parameters[0]) in self._updated
+        is_new = not self._updated or not self._updated.isdisjoint(map(id, parameters))
         self._has_compared = False
         if not (self._begin_update(parameters, is_a_new_step=is_new) and self._comparer):
             return None
@@ -210,7 +210,7 @@ class Observer:
                 self._comparer.at_the_end(observed.steps)
             self._is_over = observed.was_stopped = has_enough
             observed.steps += not has_enough
-        self._updated.add(id(parameters[0]))
+        self._updated.update(map(id, parameters))
         if self._is_over:
             self._end()
         return not self._is_over

@@ -33,7 +33,7 @@ class Difference:
     name: str
     size: float | None
     relative: float | None
-    note: str = ''
+    note: str | None = None
 
     def __str__(self) -> str:
         thing = 'the loss' if self.what == 'loss' else f'the {self.what}'
@@ -60,7 +60,7 @@ class Verdict:
 def _difference(gap: Gap) -> Difference:
     what = {'buffer': 'update', 'input': 'batch'}.get(gap.what, gap.what)
     relative = gap.error / gap.size if gap.error and gap.size else None
-    return Difference(gap.step, what, gap.name, gap.error, relative, gap.note)
+    return Difference(gap.step, what, gap.name, gap.error, relative, gap.note or None)
 
 
 def _key(gap: Gap) -> _Key:

@@ -49,6 +49,8 @@ table.requires_grad_(on('by_hand'))
 optimizer = None if on('by_hand') else torch.optim.AdamW(
     model.parameters(), weight_decay=0 if on('no_decay') else 0.1, fused=on('fused') or None
 )
+if on('split'):
+    optimizer, rest = (torch.optim.AdamW(part.parameters()) for part in (model[:1], model[1:]))
 
 
 def gradients(batch):
@@ -137,7 +139,11 @@ def test_a_wrong_change_is_found_where_it_begins(verdict_on, base, change, step,
 
 @pytest.mark.parametrize(
     ('base', 'change', 'words'),
-    [('unseeded', '', 'A does not repeat itself'), ('', 'wider', 'do not correspond')],
+    [
+        ('unseeded', '', 'A does not repeat itself'),
+        ('', 'wider', 'parameters do not correspond'),
+        ('', 'split', 'optimizers do not correspond'),
+    ],
 )
 @pytest.mark.slow
 def test_what_cannot_be_judged_is_unknown(verdict_on, base, change, words):
