@@ -36,6 +36,11 @@ DISTANCES = Remedy(
     0.08,
 )
 ABSOLUTE_DISTANCES = Remedy('For the L1 distance of each pair use torch.cdist with p=1.', 0.45)
+_WEIGHTED_DISTANCES = Remedy(
+    'Multiply the square out, so that each term is a matrix product: w(a - b)^2 = wa^2 - 2wab + '
+    'wb^2. With no weights, that is torch.cdist.',
+    0.1,
+)
 _COSINES = Remedy('For the cosine of each pair, normalise both sides and use one matmul.', 0.05)
 INDEX = Remedy(
     'Do not build one-hot rows: index with gather or embedding, add up with index_add, and give '
@@ -114,6 +119,8 @@ def _contraction_of(found: Inflation, steps: set[str]) -> Remedy | None:
     if 'cosine_similarity' in found.calls:
         return _COSINES
     if found.end in _SUMS and 'Sub' in steps and steps <= _OF_A_DISTANCE:
+        if steps & {'Mul', 'Div'} and 'Abs' not in steps:
+            return _WEIGHTED_DISTANCES
         return ABSOLUTE_DISTANCES if 'Abs' in steps else DISTANCES
     return _CONTRACTION if found.end in _SUMS and steps == {'Mul'} else None
 

@@ -77,6 +77,7 @@ def loop_invariants(run: Evidence) -> Iterator[Finding]:
         below = [f for c in calls for f in c.site.frames[c.site.frames.index(line) + 1 :]]
         names = [line.code, *(call.op for call in calls)]
         varies = any(f.random or f.keeps for f in below) or any(map(_RANDOM.search, names))
+        varies = varies or any(call.updates_state for call in calls)
         turns = min(call.calls for call in calls if call.shape or call is calls[0])
         spent_s = run.with_the_first(run.forward_s(calls) + run.backward_s(calls))
         if not varies and (1 - 1 / turns) * spent_s >= LEAST_SHARE * run.train_s:
@@ -131,7 +132,12 @@ def _findings(run: Evidence) -> Iterator[tuple[Finding, Callable[[Site], bool]]]
             f'{repeats} times in a step.'
         )
         saving_s = run.if_mended(spent_s, 1 - gained * wasted)
-        for finding in run.finding(cause, where, spent_s, saving_s, summary, fix, at=site):
+        changes = cause == 'python_loop' and any(call.updates_state for call in calls)
+        if changes:
+            fix += ' A norm in it would then take its statistics once, over all turns.'
+        for finding in run.finding(
+            cause, where, spent_s, saving_s, summary, fix, at=site, changes_results=changes
+        ):
             yield finding, covers
 
 

@@ -149,6 +149,7 @@ class Call:
     slow_path: str = ''  # the argument that keeps it from a fast kernel
     shape: tuple[int, ...] = ()  # of the largest tensor that it was seen to take or give
     is_carried: bool = False  # it needs a result of the turn before
+    updates_state: bool = False  # such as running statistics
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -42,8 +42,9 @@ def _is_a_script(given: str) -> bool:
     path = Path(given)
     if not path.is_file():
         return ' ' in given
+    is_python = path.suffix.lower() == '.py'
     try:
-        nodes = list(_at_top_level(ast.parse(path.read_bytes()))) if path.suffix == '.py' else []
+        nodes = list(_at_top_level(ast.parse(path.read_bytes()))) if is_python else []
     except (SyntaxError, ValueError):
         return False  # reading it as a config says where
     names = {node.id for node in nodes if isinstance(node, ast.Name)}

@@ -148,6 +148,13 @@ def kind_of_wait(op: str, owner: torch.Tensor | None) -> str:
     return 'copy' if is_upload or op in _FROM_PYTHON else 'sync'
 
 
+def updates_state(op: str, arguments: Mapping[str, Any]) -> bool:
+    """As BatchNorm does in training, and spectral_norm's iteration through `out`."""
+    return (
+        bool(op == 'batch_norm' and arguments.get('training')) or arguments.get('out') is not None
+    )
+
+
 def slow_path_of(op: str, arguments: Mapping[str, Any], output: torch.Tensor) -> str:
     """The argument, if any, that keeps a layer from its fast kernel."""
     if op == 'multi_head_attention_forward' and arguments.get('need_weights'):

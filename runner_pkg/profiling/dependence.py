@@ -15,6 +15,10 @@ _LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.Gener
 _GATHERING_OPERATORS = (ast.Add, ast.Sub, ast.Mult, ast.BitOr, ast.BitAnd)
 _JOINS = ('cat', 'concat', 'concatenate', 'append', 'hstack', 'vstack')
 _GATHERING_CALLS = (*_JOINS, 'max', 'min', 'maximum', 'minimum', 'where')
+_VIEWS = (
+    *('view', 'reshape', 'flatten', 'ravel', 'squeeze', 'unsqueeze', 'transpose', 'permute'),
+    *('narrow', 'select', 'detach', 'numpy'),
+)
 _OF_THE_LAYOUT = ('shape', 'size', 'ndim', 'dim', 'dtype', 'device')
 
 
@@ -63,9 +67,15 @@ def is_invariant(path: str, line: int, first_line: int) -> bool:
     if not (values and loops and isinstance(loop := loops[0], ast.For | ast.While)):
         return False
     # A method may read any attribute of its object.
-    changed = {name.partition('.')[0] for name in _turn_of(loop, file).changed}
+    turn = _turn_of(loop, file)
+    changed, written = (
+        {x.partition('.')[0] for x in each} for each in (turn.changed, turn.written)
+    )
+    for earlier in sorted(file.assignments, key=lambda node: -node.lineno):
+        if first_line <= earlier.lineno < loop.lineno and _name_of(earlier.targets[0]) in written:
+            written.add(_viewed_by(earlier.value))
     names = {node.id for node in ast.walk(values[0]) if isinstance(node, ast.Name)}
-    return not names & {*changed, 'next'}
+    return not names & {*changed, *written, 'next'}
 
 
 def joins_to_itself(path: str, line: int) -> bool:
@@ -126,6 +136,15 @@ def _own_operand(node: ast.Assign) -> ast.expr | None:
     return next((part for part in _operands(node.value) if name and _name_of(part) == name), None)
 
 
+def _viewed_by(node: ast.expr) -> str:
+    """The variable whose memory it may share, as `rows` for `rows[0].view(-1)`."""
+    if isinstance(node, ast.Attribute | ast.Subscript):
+        return _viewed_by(node.value)
+    if isinstance(node, ast.Call) and getattr(node.func, 'attr', '') in _VIEWS:
+        return _viewed_by(node.func)
+    return _name_of(node)
+
+
 def _arguments_and_owner(node: ast.AST) -> list[ast.AST]:
     if not isinstance(node, ast.Call):
         return list(ast.iter_child_nodes(node))
@@ -169,7 +188,12 @@ class _Turn:
 
     @property
     def changed(self) -> set[str]:
-        return {*self._rebound, *self._counted, *(name for name, _ in self._writes)}
+        return self._rebound | self._counted
+
+    @property
+    def written(self) -> set[str]:
+        """In place."""
+        return {name for name, _ in self._writes}
 
     def carried(self) -> Iterator[str]:
         yield from (name for name, _ in self._shown if name in self._rebound)

@@ -133,7 +133,7 @@ class Flow:
             if self._is_layer(operation):
                 if region:
                     region.layers.append(operation)
-            elif inputs and self._inflation_of(operation) >= least:
+            elif inputs and self._inflation_of(operation) >= least and not _joins_data(operation):
                 regions.append(region := _Region(operation, size, [operation]))
                 region_of[operation.number] = region
             elif region and 2 * size <= region.size and operation.name not in ('Unbind', 'Split'):
@@ -298,6 +298,11 @@ class Flow:
 
 def _site_of(key: Key) -> Site:
     return key.path.described() if key.path else Site([], '', [])
+
+
+def _joins_data(operation: Operation) -> bool:
+    """Its size is then that of inputs which the graph does not show."""
+    return operation.has_data and operation.name in ('Cat', 'Stack')
 
 
 def _call_of(operation: Operation) -> str:

@@ -147,6 +147,7 @@ def _calls(tallies: dict[Key, Tally], carried: set[Key]) -> list[Call]:
             slow_path=max(each.slow_path for each in by_line[key]),
             shape=max((each.shape for each in by_line[key]), key=math.prod),
             is_carried=key in carried,
+            updates_state=any(each.updates_state for each in by_line[key]),
         )
         for key in sorted(by_line, key=order)[:MAX_CALLS]
         if key.path is not None

@@ -93,6 +93,7 @@ class Tally:
     dtype: str = ''
     wait: str = ''
     slow_path: str = ''
+    updates_state: bool = False
     feeds: int = ALL
     has_untrained: bool = False
     has_weights: bool = False
@@ -193,6 +194,7 @@ class WatchedStep:
         tally, output, given = self.tallies[key], outputs[0], arguments.get('input')
         flops = calls.flops_of(key.op, arguments, output)
         tally.slow_path = calls.slow_path_of(key.op, arguments, output)
+        tally.updates_state |= calls.updates_state(key.op, arguments)
         tally.has_weights |= flops > 0
         if given is not None and calls.is_plain(given):
             if not given.is_nested:

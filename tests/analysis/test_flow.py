@@ -122,12 +122,19 @@ def scores_in_the_loss(net, rows):
     return (weights @ queries).mean() + weights.square().mean()
 
 
+def joins_data(net, rows):
+    wide = rows.flatten(0, 1).repeat(1, 16)
+    for _ in range(8):
+        wide = torch.cat([wide, net.score(wide[:, -64:])], 1)
+    return wide[0].mean()
+
+
 def copies_with_dropout(net, rows):
     return functional.dropout(net.one(rows).repeat(32, 1, 1)).mean()
 
 
 @pytest.mark.parametrize(
-    'body', [fused, wide_layer, with_dropout, scores_in_the_loss, copies_with_dropout]
+    'body', [fused, wide_layer, with_dropout, scores_in_the_loss, copies_with_dropout, joins_data]
 )
 def test_a_size_that_is_needed_is_no_inflation(tmp_path, body):
     assert 'inflated_tensor' not in [each.cause for each in diagnosed(tmp_path, body).findings]
@@ -204,6 +211,25 @@ def test_a_line_that_gives_the_same_in_each_turn_unless_it_is_random(tmp_path, d
     findings = diagnosed(tmp_path, lambda net, rows: decoder(net, rows, dropout)).findings
     said = ['the same result 6 times' in f.summary for f in findings if f.cause == 'loop_invariant']
     assert said == ([] if dropout else [True])
+
+
+def test_a_line_is_not_invariant_if_its_input_is_written_through_a_view(tmp_path):
+    path = tmp_path / 'loop.py'
+    path.write_text('flat = x.view(-1)\nfor i in r:\n    flat[i] = 0\n    y = f(x)\n    z = f(w)\n')
+    assert [dependence.is_invariant(str(path), line, 1) for line in (4, 5)] == [False, True]
+
+
+def normalised(net, rows):
+    total = 0
+    for row in net.one(rows).unbind(1):
+        same = functional.batch_norm(net.other(rows), None, None, training=True)
+        total += functional.batch_norm(row, None, None, training=True).sin().sum() + same.sum()
+    return total
+
+
+def test_batch_statistics_in_a_loop_make_a_fix_change_the_results(tmp_path):
+    (finding,) = diagnosed(tmp_path, normalised).findings
+    assert finding.cause == 'python_loop' and finding.changes_results
 
 
 def grows_by_copies(net, rows):

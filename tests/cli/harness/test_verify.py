@@ -201,8 +201,8 @@ def test_a_bad_command_is_refused_before_anything_runs(here, capsys, command):
     ],
 )
 def test_tune_tells_a_script_from_a_config(here, text, is_a_script):
-    (here / 'given.py').write_text(text)
-    assert _is_a_script('given.py') == is_a_script
+    (here / 'given.PY').write_text(text)
+    assert _is_a_script('given.PY') == is_a_script
 
 
 def command(*words):
