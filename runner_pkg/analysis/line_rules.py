@@ -116,7 +116,14 @@ def fix_for(run: Evidence, hotspot: Hotspot, work: Work | None, *, in_loader: bo
     if hotspot.stacks[0].phase == LOOP_CODE:
         parts.append('If it is only for the log, do it less often, such as once in 50 steps.')
     elif run.lines.is_random(hotspot):
-        parts.append('Its function draws random numbers, so do not cache it.')
+        frames = hotspot.site.frames
+        if in_loader and frames[1:] and not frames[-1].random and frames[-1].own:
+            parts.append(
+                f'Its caller draws random numbers, so do not cache it whole: cache only '
+                f'{frames[-1].function}, by its arguments, if those repeat.'
+            )
+        else:
+            parts.append('Its function draws random numbers, so do not cache it.')
     elif in_loader:
         parts.append('If a sample always gives the same result, compute it ahead and cache it.')
     elif hotspot.stacks[0].phase == 'forward' and not _has_gradients(run, hotspot):

@@ -131,7 +131,9 @@ class Flow:
             region = max(fed_by, key=lambda each: each.size, default=None)
             least = LEAST_FOR_ATTENTION if operation.name in _PRODUCTS else LEAST_INFLATION
             if self._is_layer(operation):
-                if region:
+                # Addmm's first input is only added to its product.
+                factors = inputs[1:] if operation.name == 'Addmm' and inputs[2:] else inputs
+                if region and any(given.maker in region_of for given in factors):
                     region.layers.append(operation)
             elif inputs and self._inflation_of(operation) >= least and not _joins_data(operation):
                 regions.append(region := _Region(operation, size, [operation]))
@@ -236,7 +238,7 @@ class Flow:
         for join in self._operations:
             if join.name == 'Cat' and join.key.path:
                 makers = filter(None, map(self._before_views, join.inputs))
-                earlier = [chains[m.number] for m in makers if m.key == join.key]
+                earlier = [chains[m.number] for m in makers if (m.key, m.name) == (join.key, 'Cat')]
                 length, first = max(earlier, key=lambda chain: chain[0], default=(0, join))
                 chains[join.number] = length + 1, first
                 by_line[join.key.path].append(join)

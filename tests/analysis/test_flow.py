@@ -36,7 +36,7 @@ def diagnosed(folder, body, validations=0):
                 for _ in range(validations):
                     with torch.no_grad():
                         model.eval()(ROWS)
-    assert not result.diagnosis.failed_rules
+    assert not result.diagnosis.failed_rules and 'the calls of a step' in result.diagnosis.examined
     return result.diagnosis
 
 
@@ -122,6 +122,13 @@ def scores_in_the_loss(net, rows):
     return (weights @ queries).mean() + weights.square().mean()
 
 
+def joins_inside_a_call(net, rows):
+    gaps = hidden = net.one(rows)
+    for _ in range(3):
+        gaps = torch.diff(hidden, prepend=gaps[..., :1])
+    return gaps.mean()
+
+
 def joins_data(net, rows):
     wide = rows.flatten(0, 1).repeat(1, 16)
     for _ in range(8):
@@ -134,7 +141,16 @@ def copies_with_dropout(net, rows):
 
 
 @pytest.mark.parametrize(
-    'body', [fused, wide_layer, with_dropout, scores_in_the_loss, copies_with_dropout, joins_data]
+    'body',
+    [
+        fused,
+        wide_layer,
+        with_dropout,
+        scores_in_the_loss,
+        copies_with_dropout,
+        joins_data,
+        joins_inside_a_call,
+    ],
 )
 def test_a_size_that_is_needed_is_no_inflation(tmp_path, body):
     assert 'inflated_tensor' not in [each.cause for each in diagnosed(tmp_path, body).findings]

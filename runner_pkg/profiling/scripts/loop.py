@@ -54,6 +54,7 @@ class ScriptLoop:
         self._newest: Feed | None = None  # that gave a batch since the last backward
         self._backwards = 0  # since the last batch, or with no loader the last step
         self._has_backward = False  # since the last update
+        self._updates = 0  # since that of the first optimizer
         self._point: tuple[str, int] | None = None
         self._phase_after: dict[tuple[str, int], Phase] = {}
         self._own_s_at_last_step = 0.0
@@ -184,4 +185,5 @@ class ScriptLoop:
         self._has_backward = False
         if self.feed is None and is_first:
             self._count_step()
-        self._go_on('update', self._own if self.feed else self._timeline.forward)
+        self._updates = 1 if is_first else min(self._updates + 1, MOST_BATCHES_AHEAD)
+        self._go_on(f'update {self._updates}', self._own if self.feed else self._timeline.forward)

@@ -213,3 +213,16 @@ def test_an_optimizer_that_holds_none_of_the_models_weights(tmp_path, held):
 
     fixes = [each.fix[:6] for each in watched(tmp_path, loop).findings if 'grad' in each.cause]
     assert fixes == ([] if held == 'copies' else ['Freeze'])
+
+
+def test_forward_follows_the_last_of_two_updates_in_a_step(tmp_path):
+    def two_optimizers():
+        model = Slow(4, 2)
+        optimizers = [torch.optim.SGD([each], lr=0.1) for each in model.parameters()]
+        for _ in range(20):
+            model(torch.ones(4)).sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+
+    found = watched(tmp_path, two_optimizers)
+    assert found.phases['forward'] > 10 * found.phases['loop_code']
