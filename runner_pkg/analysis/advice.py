@@ -106,6 +106,9 @@ WORKS = (
         'searches a collection for each item',
         'If that is a list, make it a set once.',
     ),
+    Work(
+        r'^[\w.]*\.index\n', 'searches a list', 'Build a dict of the positions once, and use that.'
+    ),
     _DECODING,
     Work(
         r'tokeniz|encode_plus|\bspacy|\bnltk',

@@ -74,7 +74,8 @@ def _breakdown(run: Evidence, hotspot: Hotspot) -> str:
     for stacks in hotspot.by_line[:3]:
         share = sum(stack.seconds for stack in stacks) / (hotspot.seconds or 1)
         by_time = sorted(stacks, key=lambda stack: -stack.seconds)
-        names = list(dict.fromkeys(filter(None, (call_of(stack.site) for stack in by_time))))
+        called = filter(None, (call_of(stack.site) for stack in by_time))
+        names = list({name.rpartition('.')[2]: name for name in called}.values())  # np is numpy
         if (line := line_of(stacks[0].site)) and share >= 0.05:
             ran = run.inside.step.calls if run.inside.step else []
             calls = [c for c in ran if is_on(c.site, {(line.file, line.line)}) and c.op]
@@ -119,8 +120,8 @@ def fix_for(run: Evidence, hotspot: Hotspot, work: Work | None, *, in_loader: bo
         frames = hotspot.site.frames
         if in_loader and frames[1:] and not frames[-1].random and frames[-1].own:
             parts.append(
-                f'Its caller draws random numbers, so do not cache it whole: cache only '
-                f'{frames[-1].function}, by its arguments, if those repeat.'
+                'Its caller draws random numbers, so do not cache it, unless '
+                f'{frames[-1].function} itself gets the same arguments again.'
             )
         else:
             parts.append('Its function draws random numbers, so do not cache it.')

@@ -265,6 +265,7 @@ def test_a_machine_that_other_programs_crowd_is_mentioned(queued_s):
         ('out.writerows(rows)', 'csv.DictWriter.writerows', 'Append only'),
         ('at = np.random.choice(n, 8, replace=False)', 'np.random.choice', 'randint'),
         ('rest = [n for n in names if n not in taken]', '', 'a set'),
+        ('ids = [words.index(w) for w in text]', 'words.index', 'a dict'),
         ('for name in names:', '', None),
         ('centred = rows - mean[None]', 'sub', None),
     ],
