@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -24,6 +25,11 @@ def any_profiler_runs() -> bool:
         and each.step_rec_fn is not None
         for each in gc.get_objects()
     )
+
+
+def keeping_stacks() -> dict[str, Any]:
+    """Options without which `export_stacks` writes an empty file, even `with_stack`."""
+    return {'experimental_config': torch._C._profiler._ExperimentalConfig(verbose=True)}
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from torch.profiler import ProfilerAction, ProfilerActivity
 
 from runner_pkg import files
 from runner_pkg.analysis.report.operators import LAST_PROFILE
+from runner_pkg.compat.profiler import keeping_stacks
 from runner_pkg.config.values import whole_number
 from runner_pkg.data.batches import length_of
 from runner_pkg.distributed import comm
@@ -143,7 +144,7 @@ class ProfilerHook(Hook):
         self.profiler = Recording(
             timeline_of(runner),
             self._plan,
-            self._options,
+            self._options | (keeping_stacks() if self._options['with_stack'] else {}),
             lambda cycle: self._ready(runner, cycle, handler),
             model=unwrap(runner.model) if self.with_modules else None,
             max_memory_mb=self.max_memory_mb,

@@ -78,6 +78,10 @@ class Recording:
         return getattr(vars(self).get('cycle'), name)
 
     @property
+    def step_num(self) -> int:
+        return self.done
+
+    @property
     def recording(self) -> bool:
         return self._action in _RECORDS
 
@@ -188,4 +192,6 @@ class Recording:
             owner.release(self)
             self._mark_profiled(False)
         if keep and recorded:
+            # As torch's own `step` would have left it.
+            cycle.step_num = self.done
             self._on_ready(cycle)

@@ -2,6 +2,10 @@
 
 import gzip
 import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +57,7 @@ def polish(exported: Path, unfinished_step: int | None) -> bytes:
     last = {span['name']: span for span in sorted(spans, key=lambda span: span['ts'])}
     stale = {id(span) for span in spans if last[span['name']] is not span}
     events[:] = [event for event in events if id(event) not in stale]
+    events[:] = _nested(events)
     for event in events:
         if event.get('cat') == 'user_annotation' and event['name'].startswith(_AS_OPERATORS):
             event['cat'] = 'cpu_op'
@@ -60,6 +65,35 @@ def polish(exported: Path, unfinished_step: int | None) -> bytes:
     trace['distributedInfo'] = {**info, 'rank': comm.rank(), 'world_size': comm.world_size()}
     trace.pop('traceName', None)
     return orjson.dumps(trace)
+
+
+def _span_ns(event: dict[str, Any]) -> tuple[int, int]:
+    start_ns = round(event['ts'] * 1000)
+    return start_ns, start_ns + round(event['dur'] * 1000)
+
+
+def _nested(events: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """A range begins inside one Python call and ends inside another, and viewers drop what crosses.
+
+    So each such call is cut in two where the range begins or ends.
+    """
+    edges: defaultdict[object, list[tuple[int, int]]] = defaultdict(list)  # each with its other end
+    for event in events:
+        if event.get('cat') == 'user_annotation' and event.get('ph') == 'X':
+            start_ns, end_ns = _span_ns(event)
+            edges[event['pid'], event['tid']] += [(start_ns, end_ns), (end_ns, start_ns)]
+    for of_a_thread in edges.values():
+        of_a_thread.sort()
+    for event in events:
+        cuts = []
+        if event.get('cat') == 'python_function' and event.get('ph') == 'X':
+            (start_ns, end_ns), near = _span_ns(event), edges[event['pid'], event['tid']]
+            inside = near[bisect_left(near, (start_ns + 1,)) : bisect_left(near, (end_ns,))]
+            cuts = sorted({at for at, other in inside if not start_ns <= other <= end_ns})
+        if not cuts:
+            yield event
+        for first_ns, last_ns in pairwise([start_ns, *cuts, end_ns] if cuts else ()):
+            yield {**event, 'ts': first_ns / 1000, 'dur': (last_ns - first_ns) / 1000}
 
 
 def save(trace: bytes, path: Path) -> None:

@@ -351,3 +351,45 @@ class TestWhatMmenginesUsersRelyOn(RunnerTestCase):
                 runner.train()
                 assert runner.iter == 8
             assert steps_in(path) == [0, 1, 2, 3]
+
+
+def test_a_handler_sees_the_step_numbers_that_torchs_own_profiler_gives(tmp_path):
+    ours, torchs, cycles = [], [], dict(SCHEDULE, repeat=3)
+    profile(
+        tmp_path,
+        False,
+        by_epoch=False,
+        schedule=cycles,
+        on_trace_ready=lambda cycle: ours.append(cycle.step_num),
+    )
+    with torch.profiler.profile(
+        schedule=torch.profiler.schedule(**cycles),
+        on_trace_ready=lambda profiler: torchs.append(profiler.step_num),
+    ) as profiler:
+        for _ in range(12):
+            profiler.step()
+    assert ours == torchs == [4, 8, 12]
+
+
+def test_with_stacks_every_event_nests_and_the_stacks_can_be_exported(tmp_path):
+    trace, stacks = tmp_path / 'trace.json', tmp_path / 'stacks.txt'
+    profile(
+        tmp_path,
+        False,
+        by_epoch=False,
+        start=1,
+        profile_times=2,
+        with_stack=True,
+        with_modules=True,
+        json_trace_path=trace,
+        on_trace_ready=lambda cycle: cycle.export_stacks(str(stacks)),
+    )
+    events = [event for event in read(trace)['traceEvents'] if event['ph'] == 'X']
+    thread = next(event['tid'] for event in events if event['name'] == 'forward')
+    spans = [(round(e['ts'] * 1e3), round(e['dur'] * 1e3)) for e in events if e['tid'] == thread]
+    ends = []
+    for start, length in sorted(spans, key=lambda span: (span[0], -span[1])):
+        ends = [end for end in ends if end > start + 2]  # times are rounded to nanoseconds
+        assert not ends or start + length <= ends[-1] + 2
+        ends.append(start + length)
+    assert steps_in(trace) == [1, 2] and 'forward' in stacks.read_text()

@@ -1,18 +1,19 @@
 """Where the time of one trace went."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from runner_pkg.analysis.device_use import DeviceUse
 from runner_pkg.analysis.traces.device_use import device_use
 from runner_pkg.analysis.traces.intervals import Intervals, covered_by
-from runner_pkg.analysis.traces.kinds import DEVICE, HOST, Kind
+from runner_pkg.analysis.traces.kinds import DEVICE, HOST, Kind, is_known_to_compute
 from runner_pkg.analysis.traces.operators import Operator, host_operators, kernels
 from runner_pkg.analysis.traces.trace import STEP_PREFIX, Mask, Trace
 
 TOP_COUNT = 10
+LARGE_SHARE = 0.05  # of the device's time
 
 _LOADER = 'enumerate(DataLoader)#'
 _HOOK = 'hook: '
@@ -70,6 +71,7 @@ class Breakdown:
     top_operators: list[Total]
     hides_device: bool = False
     use: DeviceUse = DeviceUse()
+    unknown_kernels: list[Total] = field(default_factory=list)
 
 
 def break_down(trace: Trace) -> Breakdown:
@@ -78,6 +80,7 @@ def break_down(trace: Trace) -> Breakdown:
     window = covered_by(trace, is_step) if is_step.any() else everything.hull()
     stalls, exchange = _stalls(trace, window)
     operators = host_operators(trace, trace.of_kind(Kind.OPERATOR, Kind.RANGE) & ~is_step)
+    top_kernels = _largest(kernels(trace), lambda row: row.device_us)
     return Breakdown(
         file=str(trace.path),
         rank=trace.rank,
@@ -88,7 +91,8 @@ def break_down(trace: Trace) -> Breakdown:
         device=_device_time(trace),
         stalls=stalls,
         use=device_use(trace, window, int(is_step.sum())),
-        top_kernels=_largest(kernels(trace), lambda row: row.device_us),
+        top_kernels=top_kernels,
+        unknown_kernels=_of_no_known_kind(trace, top_kernels),
         top_operators=_largest(operators, lambda row: row.self_cpu_us),
     )
 
@@ -108,6 +112,14 @@ def _steps(trace: Trace, is_step: Mask, exchange: Intervals) -> list[Step]:
 def _largest(rows: list[Operator], time_us: Callable[[Operator], float]) -> list[Total]:
     top = sorted(rows, key=lambda row: (-time_us(row), row.name))[:TOP_COUNT]
     return [Total(row.name, time_us(row), row.calls) for row in top]
+
+
+def _of_no_known_kind(trace: Trace, largest: list[Total]) -> list[Total]:
+    on_device, computes = trace.of_kind(*DEVICE), trace.of_kind(Kind.COMPUTE)
+    least_us = LARGE_SHARE * (trace.end_ns - trace.start_ns)[on_device].sum() / 1000
+    computing = {trace.names[name] for name in np.unique(trace.name[computes])}
+    large = (each for each in largest if each.total_us >= least_us and each.name in computing)
+    return [kernel for kernel in large if not is_known_to_compute(kernel.name)]
 
 
 def _device_time(trace: Trace) -> DeviceTime | None:

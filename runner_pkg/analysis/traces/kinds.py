@@ -45,10 +45,17 @@ _NPU_SUMMARY_PROCESSES = ('Overlap Analysis', 'Step Trace', 'Python GC')
 _COLLECTIVE = re.compile(
     r'(?<![a-z])(?i:[nrhmx]ccl|msccl|cncl|oneccl|hcom_|(nv|roc)shmem|deep_?ep::|multimem_'
     r'|all_?(reduce|gather|to_?all|2all)|reduce_?scatter|cross_device_reduce'
-    r'|(barrier|put_signal|wait_signal)_kernel)|All(?i:reduce|gather|toall)|Reduce[Ss]catter'
+    r'|ep::(inter|intra)node|hybrid_ep::|(barrier|put_signal|wait_signal)_kernel)'
+    r'|All(?i:reduce|gather|toall)|Reduce[Ss]catter'
 )
 # What a compiler makes is named after the operators around it, collectives among them.
 _GENERATED = re.compile(r'triton_(poi|red|per|tem|for)_')
+_ARITHMETIC = re.compile(
+    r'at::|at_cuda|c10::|cudnn|cublas|cutlass|cusparse|cub::|thrust::|triton_|nvjet|xmma|Cijk_|miopen'
+    r'|gem[mv]|mat_?mul|conv|[dw]grad|winograd|fft|flash|fmha|attn|attention|norm|softmax|pool'
+    r'|elementwise|reduce|embedding|fbgemm|index|adam|nchw|nhwc|transpose',
+    re.IGNORECASE,
+)
 _TEMPLATE_OR_ARGUMENTS = re.compile(r'[<(].*')
 # Categories that hold no work of a device. Any other that is not in the table above may.
 _HARMLESS = re.compile(
@@ -82,6 +89,11 @@ def is_unknown(category: str, process: str) -> bool:
         return False
     category = category.lower()
     return category not in (*_BY_CATEGORY, NPU_TASK) and not _HARMLESS.fullmatch(category)
+
+
+def is_known_to_compute(kernel: str) -> bool:
+    """Any other kernel that is no collective or copy only counts as compute for want of a kind."""
+    return bool(_ARITHMETIC.search(kernel))
 
 
 def _is_collective(name: str) -> bool:

@@ -28,6 +28,7 @@ def _trace_lines(trace: Breakdown) -> list[str]:
     elif not trace.hides_device:
         lines.append('Device: no events (a CPU trace)')
     lines += _top_lines('Top kernels:', trace.top_kernels)
+    lines += _top_lines('Of no known kind, and counted as compute:', trace.unknown_kernels)
     lines += _top_lines('Top operators, by CPU time of their own:', trace.top_operators)
     title = trace.file if trace.rank is None else f'{trace.file} (rank {trace.rank})'
     return [title, *(f'  {line}' for line in lines)]

@@ -1,9 +1,11 @@
 """`--profile`: a few steady steps under torch's profiler, and then under Python's."""
 
+import math
 import os
 from pathlib import Path
 
 from runner_pkg.cli.trials.sandbox import PROFILERS, StopAt, sandboxed, trial_runner
+from runner_pkg.compat.optim import accumulation, wrappers_of
 from runner_pkg.config.text import RunConfig
 from runner_pkg.distributed.device import Device
 from runner_pkg.errors import InputError
@@ -20,7 +22,11 @@ def quick_profile(cfg: RunConfig) -> None:
     runner.val_loop = None
     if runner.max_iters < 2:
         raise InputError('--profile needs a run of at least 2 steps.')
-    steps = max(1, min(STEPS, runner.max_iters // 3))
+    wrappers = [] if runner.optim_wrapper is None else wrappers_of(runner.optim_wrapper)
+    # Whole windows of accumulation, so that each profile has the update in its true share.
+    window = max(map(accumulation, wrappers), default=1)
+    wanted = max(1, min(STEPS, runner.max_iters // 3))
+    steps = min(math.ceil(wanted / window) * window, runner.max_iters // 2)
     start = min(WARM_UP, runner.max_iters - 2 * steps)
     operators = ProfilerHook(
         by_epoch=False,

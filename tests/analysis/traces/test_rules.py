@@ -188,3 +188,14 @@ def test_a_straggler_that_changes_with_the_step_is_not_called_traffic(run):
 def test_tf32_is_advised_for_float32_products_on_a_gpu_that_has_it(run, kernel, is_advised):
     use = run([STEP, span(kernel, 0, 40, 'kernel', tid=7)]).traces[0].use
     assert ('TF32' in use.unused) == is_advised
+
+
+def test_an_exchange_between_experts_is_communication_and_other_large_kernels_are_listed(run):
+    lengths = {'sm90_gemm': 30, 'void dpsk::ep::internode::dispatch<8>()': 40, 'swap': 28, 'x': 2}
+    events, start = [STEP], 0
+    for name, length in lengths.items():
+        events.append(span(name, start, length, 'kernel', tid=7))
+        start += length
+    (trace,) = run(events).traces
+    assert trace.device.communication_us == 40
+    assert [kernel.name for kernel in trace.unknown_kernels] == ['swap']

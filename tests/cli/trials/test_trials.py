@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 from pathlib import Path
@@ -93,6 +94,13 @@ def test_profile_runs_both_profilers_and_stops(project, capsys):
         and 'Stopped after step 20' in output
     )
     assert all(Path(line.rpartition(': ')[2]).is_file() for line in output.splitlines()[-2:])
+
+
+def test_profile_holds_an_update_under_accumulation(project, capsys):
+    accumulating = ['--cfg-options', 'optim_wrapper.accumulative_counts=8']
+    assert main(['train', 'run.py', '--profile', *accumulating]) == 0
+    (trace,) = project.rglob('*.pt.trace.json.gz')
+    assert gzip.decompress(trace.read_bytes()).count(b'"Optimizer.step#SGD.step"') == 1
 
 
 def test_time_reports_the_model_and_the_loader_apart(project, capsys, costed_operators):
