@@ -171,7 +171,10 @@ class _Watch:
         os._exit(status)
 
     def _report(self, stuck_s: float) -> str:
-        phase = self._timeline.current
+        # First, since the stall may end while the other ranks are being asked.
+        frame, phase = sys._current_frames().get(self._main), self._timeline.current
+        stack = ''.join(traceback.format_stack(frame, limit=25)).rstrip()
+        del frame  # which would keep the step's tensors
         validating = self._runner.message_hub.get_info('loop_stage') == 'val'
         loop = self._loops.val if validating else self._loops.train
         loader = loop.loader if isinstance(loop, TrainLoop | EvalLoop) else None
@@ -189,8 +192,7 @@ class _Watch:
             indices = loader.awaited_indices(in_step=not waiting)
             if indices is not None:
                 lines.append(f'Indices of the batch: {indices!s:.2000}')
-        frame = sys._current_frames().get(self._main)
-        lines.append('Main thread:\n' + ''.join(traceback.format_stack(frame, limit=25)).rstrip())
+        lines.append(f'Main thread:\n{stack}')
         for pid in loader.pool.pids() if loader and loader.stacks_path else ():
             lines.append(f'Loader worker {pid}:\n{self._worker_stack(pid)}')
         return '\n'.join(lines)
