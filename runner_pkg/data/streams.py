@@ -259,10 +259,11 @@ class StreamReader:
     def close(self, *, at_once: bool) -> None:
         if self._is_paused:
             return
-        had_workers = bool(self._loader.pool.iterators)
-        self._loader.pool.stop(at_once=at_once)
+        with_workers = list(self._loader.pool.iterators)  # held, so that none ends by itself
+        # First, since a thread that reads ahead would wait for ever for workers that are gone.
         self._drop_iterator()
-        if had_workers:  # a loader may hold their iterator, which is dead now
+        self._loader.pool.stop(at_once=at_once)
+        if with_workers:  # a loader may hold their iterator, which is dead now
             self._rebind(of_sources=False)
 
     def reset(self) -> None:

@@ -207,3 +207,23 @@ class Unmeasured:
 def test_a_sampler_that_refuses_to_tell_its_length_has_none(tmp_path):
     train(tmp_path, DataLoader(torch.arange(4.0), batch_sampler=Unmeasured()))
     assert TRAINED == [0, 1, 2, 3] * 3
+
+
+class ReadsAhead(torch.utils.data.DataLoader):
+    """As MONAI's ThreadDataLoader, it waits for its thread when a pass is given up."""
+
+    had_workers_at_its_end = None
+
+    def __iter__(self):
+        batches = super().__iter__()
+        try:
+            yield from batches
+        finally:
+            ReadsAhead.had_workers_at_its_end = all(w.is_alive() for w in batches._workers)
+
+
+def test_a_loaders_own_iterator_is_closed_while_its_workers_live(tmp_path):
+    loader = ReadsAhead(kit.Points(400), 4, num_workers=1)
+    stop = kit.At('after_train_iter', 2, lambda runner: runner.halt('enough'))
+    kit.train(kit.config(tmp_path, train_dataloader=loader), stop)
+    assert ReadsAhead.had_workers_at_its_end
