@@ -4,12 +4,16 @@ from dataclasses import replace
 
 from runner_pkg.analysis.finding import Finding
 
+KEEPING_FREED_MEMORY = {
+    'MALLOC_TRIM_THRESHOLD_': '2147483647',
+    'MALLOC_MMAP_THRESHOLD_': '33554432',
+}
 CALLS = {
     'env_cfg.num_threads': 'torch.set_num_threads({})',
     'env_cfg.gc_freeze': 'gc.freeze() before the loop',
     'env_cfg.gc_threshold': 'gc.set_threshold({})',
     'env_cfg.keep_freed_memory': (
-        'start Python with MALLOC_TRIM_THRESHOLD_=2147483647 and MALLOC_MMAP_THRESHOLD_=33554432'
+        'start Python with ' + ' and '.join(map('='.join, KEEPING_FREED_MEMORY.items()))
     ),
     'compile.dynamic': 'torch.compile(..., dynamic=True)',
 }

@@ -4,7 +4,7 @@ In a healthy run the costliest lines are layers. So only the time outside their 
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from runner_pkg.analysis.advice import Work, joined_by_work
 from runner_pkg.analysis.evidence import Evidence, about
@@ -28,7 +28,7 @@ from runner_pkg.analysis.lines import (
 )
 from runner_pkg.analysis.loop_rules import explained_by_loops
 from runner_pkg.analysis.rules import rule
-from runner_pkg.analysis.timeline import COMPILING, LOOP_CODE, Call, Site, Stack
+from runner_pkg.analysis.timeline import COMPILING, LOOP_CODE, Call, Site
 
 # The least shares of the time. Tensor arithmetic may well be what the model is meant to do.
 PYTHON_SHARE, OWN_TENSOR_SHARE, LIBRARY_TENSOR_SHARE = 0.12, 0.25, 0.4
@@ -154,25 +154,19 @@ def _finding(
     )
 
 
-def _unexplained(run: Evidence, phase: str) -> list[Stack]:
+def _unexplained(run: Evidence) -> Callable[[Site], bool]:
     """Outside layers, and outside what the rules on loops and on the flow of data account for."""
     is_in_a_loop, lines = explained_by_loops(run), explained_lines(run)
-    return [
-        stack
-        for stack in run.stacks(phase)
-        if _is_suspect(run, stack.site)
-        and not (is_on(stack.site, lines) or is_in_a_loop(stack.site))
-    ]
+    return lambda site: _is_suspect(run, site) and not (is_on(site, lines) or is_in_a_loop(site))
 
 
 @rule
 def forward_lines(run: Evidence) -> Iterator[Finding]:
-    step, lines, explained = run.inside.step, run.lines, explained_lines(run)
+    step, lines, is_unexplained = run.inside.step, run.lines, _unexplained(run)
     calls = [each for each in step.calls if each.phase == 'forward'] if step else []
-    is_in_a_loop = explained_by_loops(run)
-    calls = [c for c in calls if _is_suspect(run, c.site) and not is_in_a_loop(c.site)]
-    calls = [call for call in calls if not is_on(call.site, explained)]
-    stacks, validating = _unexplained(run, 'forward'), _unexplained(run, 'validation')
+    calls = [call for call in calls if is_unexplained(call.site)]
+    stacks = [stack for stack in run.stacks('forward') if is_unexplained(stack.site)]
+    validating = [stack for stack in run.stacks('validation') if is_unexplained(stack.site)]
     if not step:  # the step was not watched, so layers are known by their names alone
         stacks = [each for each in stacks if not _LAYER_CALL.search(each.site.call)]
     for hotspot, work in joined_by_work(lines.hotspots(stacks), in_loader=False):
@@ -238,10 +232,12 @@ def validation_lines(run: Evidence) -> Iterator[Finding]:
         unit = run.lines.unit_of(site)
         return bool(unit and unit.function.endswith('forward') and _LAYER_CALL.search(site.call))
 
+    is_unexplained = _unexplained(run)
     stacks = [
         stack
-        for stack in _unexplained(run, 'validation')
-        if not (is_the_model(stack.site) or run.lines.key_of(stack.site) in in_steps)
+        for stack in run.stacks('validation')
+        if is_unexplained(stack.site)
+        and not (is_the_model(stack.site) or run.lines.key_of(stack.site) in in_steps)
     ]
     loading = [each for each in stacks if passes_through(each.site, 'torch.utils')]
     rest = [each for each in stacks if each not in loading]

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from operator import length_hint
 from time import perf_counter
 from typing import Any
 
@@ -30,7 +31,7 @@ from runner_pkg.compat.loader_events import around_loaders
 from runner_pkg.distributed import kernels
 from runner_pkg.distributed.device import Device
 from runner_pkg.profiling.graphs import nodes_behind
-from runner_pkg.profiling.scripts.search import all_models_and_optimizers, parameters_of
+from runner_pkg.profiling.scripts.search import all_models_and_optimizers, leaves_of, parameters_of
 
 # Where the plan gives no number of steps. A recording also ends once its tape is too large.
 LEAST_STEPS, MOST_STEPS = 6, 300
@@ -41,16 +42,15 @@ MOST_TAPE_BYTES = 8 << 30
 class Observer:
     """A step ends when a parameter is updated again; or with no optimizer, at each backward.
 
-    `stop` ends the training. `began_at` is when its process began to run the script.
+    `stop` ends the training.
     """
 
-    def __init__(self, plan: Plan, stop: Callable[[], None], began_at: float | None = None) -> None:
+    def __init__(self, plan: Plan, stop: Callable[[], None]) -> None:
         self.observed = Observed()
         self.loader_id: int | None = None  # of the one that is trained on
         self.optimizer_id: int | None = None  # of the first
         self._loader: weakref.ref[Any] | None = None
         self._plan, self._stop = plan, stop
-        self._began_at = perf_counter() if began_at is None else began_at
         self._owner = os.getpid(), threading.get_ident()
         self._comparer = Comparer(plan, self.observed) if plan.compares else None
         self._most_bytes = min(MOST_TAPE_BYTES, shutil.disk_usage(plan.folder).free // 2)
@@ -58,7 +58,7 @@ class Observer:
         self._updated: set[int] = set()  # the parameters of this step's updates so far
         self._depth = 0  # an optimizer may wrap another, and a backward call another
         self._in_backward = self._is_over = self._has_compared = False
-        self._length: int | None = None
+        self._length = 0  # of the loader, if it has one
         self._steps_at_pass = self._fetched = 0
         self._seen: dict[str, Any] = {'batch': {}, 'input': {}, 'losses': []}
         self._batch: dict[str, Any] = {}
@@ -92,7 +92,7 @@ class Observer:
         if self._is_the_loop() and torch.is_grad_enabled():
             if not self.observed.steps:
                 self._loader, self.observed.passes = weakref.ref(loader), 1
-                self._length = len(loader) if hasattr(loader.dataset, '__len__') else None
+                self._length = length_hint(loader)
                 self.loader_id = id(loader)
             elif self._loader and self._loader() in (loader, None):  # one may be made each epoch
                 self._loader, self._steps_at_pass = weakref.ref(loader), self.observed.steps
@@ -128,7 +128,7 @@ class Observer:
                 self._note_precision(losses)
             if self._comparer:
                 self._note_losses(losses)
-            leaves = [] if self._has_optimizer else _leaves_of(losses)
+            leaves = [] if self._has_optimizer else leaves_of(losses)
             self._in_backward = True
             try:
                 result = original(*args, **kwargs)
@@ -204,7 +204,7 @@ class Observer:
             has_enough = self._has_enough()
             if has_enough or observed.steps < 3:  # the ends of what is timed
                 Device(parameters[0].device).synchronize()
-            observed.began_s.append(perf_counter() - self._began_at)
+            observed.began_s.append(perf_counter())
             self._updated.clear()
             if has_enough and self._comparer:
                 self._comparer.at_the_end(observed.steps)
@@ -240,7 +240,7 @@ class Observer:
             return True
         if plan.seconds is None or steps < LEAST_STEPS:
             return False
-        spent = (perf_counter() - self._began_at - observed.began_s[0]) / plan.seconds
+        spent = (perf_counter() - observed.began_s[0]) / plan.seconds
         if not plan.records:
             return spent >= 1
         spent = max(spent, steps / MOST_STEPS)
@@ -263,14 +263,3 @@ def _is_data(value: object) -> bool:
 def _copied(value: Any, name: str) -> dict[str, Any]:
     fields = fields_of(value, name)
     return {path: host_copy(each) if torch.is_tensor(each) else each for path, each in fields}
-
-
-def _leaves_of(losses: list[Any]) -> list[torch.Tensor]:
-    """In an order that repeats."""
-    found: dict[Any, None] = {}
-    waiting = [getattr(loss, 'grad_fn', None) for loss in losses]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in found:
-            found[node] = None
-            waiting += [other for other, _ in node.next_functions]
-    return [node.variable for node in found if hasattr(node, 'variable')]

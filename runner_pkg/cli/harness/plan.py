@@ -38,7 +38,7 @@ class Plan:
 
 @dataclass
 class Observed:
-    """A step is an update. `began_s` has the moment of each, from the start of the script."""
+    """A step is an update. `began_s` has the clock's reading at each."""
 
     steps: int = 0
     began_s: list[float] = field(default_factory=list)

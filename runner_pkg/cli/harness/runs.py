@@ -16,6 +16,7 @@ from typing import Any, Protocol
 
 import msgspec
 
+from runner_pkg.analysis.for_code import KEEPING_FREED_MEMORY
 from runner_pkg.cli.harness.plan import GAPS, OBSERVED, OUTPUT, Gap, Observed, Plan
 from runner_pkg.cli.trials.processes import Outcome
 from runner_pkg.errors import InputError, RunError
@@ -23,10 +24,6 @@ from runner_pkg.logs.redact import redact_text
 from runner_pkg.profiling.scripts.running import check_script
 
 _PLAIN_FLAGS = ('-u', '-B', '-O', '-OO', '-s', '-q')
-_KEEPING_FREED_MEMORY = {
-    'MALLOC_TRIM_THRESHOLD_': '2147483647',
-    'MALLOC_MMAP_THRESHOLD_': '33554432',
-}
 NO_STEP = (
     "No update was seen. Updates are found by torch's optimizers and by backward, in the script's "
     'own process and thread'
@@ -70,7 +67,7 @@ class ScriptJob:
         plan.path('plan.json').write_bytes(msgspec.json.encode(plan))
         environment = {'PYTHONHASHSEED': '0', **os.environ}
         if self.options.get('env_cfg.keep_freed_memory'):
-            environment.update(_KEEPING_FREED_MEMORY)
+            environment.update(KEEPING_FREED_MEMORY)
         starter = ['-m', 'runner_pkg.cli.harness.script', str(plan.path('plan.json'))]
         with plan.path(OUTPUT).open('ab') as output:
             process = subprocess.Popen(

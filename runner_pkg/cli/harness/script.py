@@ -7,7 +7,6 @@ import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from time import perf_counter
 
 import msgspec
 
@@ -26,7 +25,6 @@ def _stop() -> None:
 
 
 def run_script(plan: Plan, words: Sequence[str]) -> None:
-    began_at = perf_counter()
     os.environ[SANDBOX_VARIABLE] = str(plan.path('work_dir'))
     random.seed(SEED)
     with suppress(EnoughSteps), ExitStack() as stack:
@@ -38,7 +36,7 @@ def run_script(plan: Plan, words: Sequence[str]) -> None:
             from runner_pkg.cli.harness.script_options import applying
 
             torch.manual_seed(SEED)
-            observer = Observer(plan, _stop, began_at)
+            observer = Observer(plan, _stop)
             stack.enter_context(observer.listening())
             if plan.diagnoses or plan.options:
                 stack.enter_context(applying(plan, observer))

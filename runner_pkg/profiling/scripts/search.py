@@ -10,11 +10,11 @@ from torch.optim import Optimizer
 from runner_pkg.profiling.graphs import nodes_behind
 
 
-def leaves_of(losses: object) -> set[int]:
-    """The ids of the tensors that a backward from these would give a gradient."""
+def leaves_of(losses: object) -> list[torch.Tensor]:
+    """The tensors that a backward from these would give a gradient."""
     given = losses if isinstance(losses, list | tuple) else [losses]
     nodes = nodes_behind(getattr(each, 'grad_fn', None) for each in given)
-    return {id(node.variable) for node in nodes if hasattr(node, 'variable')}
+    return [node.variable for node in nodes if hasattr(node, 'variable')]
 
 
 def all_models_and_optimizers() -> tuple[list[nn.Module], list[Optimizer]]:

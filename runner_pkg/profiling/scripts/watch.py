@@ -144,7 +144,7 @@ class Watch:
                 return original(*args, **kwargs)
             self._stop_if_enough()
             if not self._loop.is_training:
-                self._leaves = leaves_of(args[0] if args else kwargs.get('tensors'))
+                self._leaves = {*map(id, leaves_of(args[0] if args else kwargs.get('tensors')))}
             self._loop.before_backward()
             if self._is_ddp and args and getattr(args[0], 'requires_grad', False):
                 before_ddp_waits(args[0], lambda: self._timeline.switch(self._timeline.ranks))
