@@ -14,7 +14,9 @@ setup(
     long_description_content_type='text/markdown',
     python_requires='>=3.10',
     packages=find_packages(include=['runner_pkg', 'runner_pkg.*']),
-    package_data={'runner_pkg': ['py.typed', 'cli/starter/*', 'analysis/report/*.css']},
+    package_data={
+        'runner_pkg': ['py.typed', 'cli/starter/*', 'analysis/report/*.css', 'analysis/report/*.js']
+    },
     entry_points={'console_scripts': ['runner-pkg = runner_pkg.cli:main']},
     install_requires=[
         'torch>=2.6',

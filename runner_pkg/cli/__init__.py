@@ -26,7 +26,7 @@ COMMANDS = {
     'compare': 'show what changed between two runs',
     'runs': 'list many runs, with their settings and metrics',
     'sync': 'send to W&B or MLflow what a run could not',
-    'analyze': 'summarise profiler traces',
+    'analyze': 'summarise, compare or merge profiler traces',
     'drill': 'prove that a config resumes bit for bit',
     'merge': 'merge a sharded checkpoint into one ordinary file',
 }

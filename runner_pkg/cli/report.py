@@ -5,17 +5,15 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from runner_pkg import files
 from runner_pkg.analysis.diagnosis import diagnose
 from runner_pkg.analysis.many.search import FoundRun, find_runs
 from runner_pkg.analysis.report.console import reading, say
 from runner_pkg.analysis.report.many import render_many
-from runner_pkg.analysis.report.markup import beginning
+from runner_pkg.analysis.report.markup import save
 from runner_pkg.analysis.report.page import render
 from runner_pkg.analysis.restarts import whole_run
 from runner_pkg.analysis.run import Run, is_work_dir
 from runner_pkg.cli.runs import add_sorting, table_of
-from runner_pkg.errors import InputError
 from runner_pkg.logs.failure import Failure
 
 
@@ -42,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         page = _of_one(runs[0].last.folder if runs else folder, args)
     output = (args.output or (Path() if args.more else folder) / 'report.html').expanduser()
-    _write(output, page.encode())
+    save(page, output, '-o')
     if not args.json:
         say([f'Report: {output}'])
     return 0
@@ -71,17 +69,3 @@ def _of_one(folder: Path, args: argparse.Namespace) -> str:
         state = [] if found.state == 'finished' else [f'State: {found.state}.']
         say([*state, *(failure.lines() if failure else ()), *lines])
     return page
-
-
-def _write(output: Path, content: bytes) -> None:
-    if files.is_someone_elses(output, beginning()):
-        raise InputError(f'{output} exists, and is no report. Choose another name with -o FILE.')
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        if output.exists() and not output.is_file():  # a rename would replace a pipe or a device
-            output.write_bytes(content)
-            return
-        with files.replacing(output.resolve()) as file:
-            file.write(content)
-    except OSError as error:
-        raise InputError(f'cannot write {output}: {error.strerror}. Give -o FILE.') from None

@@ -110,6 +110,21 @@ def memory_of(tensor: torch.Tensor) -> int:
     return int((tensor._values() if tensor.is_sparse else tensor).untyped_storage()._cdata)
 
 
+def storages_of(value: object) -> list[torch.UntypedStorage]:
+    """The memory behind a tensor, also a sparse or a sharded one. Any other value has none."""
+    if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
+        return []
+    if hasattr(value, '__tensor_flatten__'):
+        inner = [getattr(value, name) for name in value.__tensor_flatten__()[0]]
+    elif value.is_sparse:
+        inner = [value._indices(), value._values()]
+    elif value.layout != torch.strided or value.is_meta or not value.data_ptr():
+        inner = []
+    else:
+        return [value.untyped_storage()]
+    return [storage for tensor in inner for storage in storages_of(tensor)]
+
+
 def is_used_elsewhere(tensor: torch.Tensor) -> bool:
     """Whether another tensor shows its memory. It and Python's storage object are two users."""
     return bool(private.USES) and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2

@@ -65,6 +65,14 @@ WORKER_TURNS = Private(
     (f'{_ITERATOR}._try_put_index _worker_queue_idx_cycle',),
     'a resume may differ if the dataset has state in its workers',
 )
+TASKS = Private(
+    (
+        f'{_ITERATOR}._try_put_index _index_queues _send_idx _task_info _prefetch_factor',
+        'torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch',
+        'torch.utils.data._utils.fetch:_IterableDatasetFetcher.fetch',
+    ),
+    "a profile has no tracks for the loader's workers",
+)
 VERSIONS = Private(('torch:Tensor._version',), 'a resume may repeat one validation')
 BACKWARD_END = Private(
     ('torch.autograd:Variable._execution_engine.queue_callback',),
@@ -129,6 +137,7 @@ def fallback_warnings() -> list[str]:
     parts = (
         WORKERS,
         WORKER_TURNS,
+        TASKS,
         VERSIONS,
         BACKWARD_END,
         STORE,

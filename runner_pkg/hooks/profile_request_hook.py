@@ -40,12 +40,20 @@ class ProfileRequestHook(Hook):
             self._start(runner, min(request['steps'], steps_left), request['options'])
 
     def _start(self, runner: Runner, steps: int, options: dict[str, Any]) -> None:
-        runner.logger.info(f'Profiling the next {steps} steps, as asked.')
+        # Batches that workers were asked for before now have no range in the trace.
+        loader = runner.train_dataloader
+        ahead = getattr(loader, 'num_workers', 0) * (getattr(loader, 'prefetch_factor', 0) or 0)
+        start = min(ahead, runner.max_iters - runner.iter - steps)
+        runner.logger.info(f'Profiling {steps} steps from step {runner.iter + start}, as asked.')
         try:
             is_gpu = Device(runner.device).is_gpu
             self._profiler = runner.register_hook(
                 ProfilerHook(
-                    by_epoch=False, profile_times=steps, activity_with_cuda=is_gpu, **options
+                    by_epoch=False,
+                    start=start,
+                    profile_times=steps,
+                    activity_with_cuda=is_gpu,
+                    **options,
                 )
             )
             self._profiler.before_run(runner)  # it joins the run after these two stages

@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from mmengine.optim import BaseOptimWrapper
+from torch.optim import Optimizer
 from torch.profiler import ProfilerAction, ProfilerActivity
 
 from runner_pkg import files
-from runner_pkg.analysis.report.operators import LAST_PROFILE
+from runner_pkg.analysis.report.newest_trace import LAST_PROFILE
+from runner_pkg.compat.optim import wrappers_of
 from runner_pkg.compat.profiler import keeping_stacks
 from runner_pkg.config.values import whole_number
 from runner_pkg.data.batches import length_of
@@ -24,6 +27,7 @@ from runner_pkg.hooks.base import Hook, RunnerLike, timeline_of
 from runner_pkg.loops.evaluation import EvalLoop
 from runner_pkg.loops.train import TrainLoop
 from runner_pkg.profiling import handlers
+from runner_pkg.profiling.memory_watch import MemoryWatch
 from runner_pkg.profiling.owner import ProfilerBusy
 from runner_pkg.profiling.recording import Cycle, Recording
 from runner_pkg.profiling.window import Window
@@ -35,6 +39,15 @@ PHASES = ('train', 'val', 'test')
 def check_kineto() -> bool:
     """Whether torch's profiler is usable."""
     return bool(torch.autograd.kineto_available())  # type: ignore[attr-defined]
+
+
+def _owners_of_memory(runner: RunnerLike) -> tuple[list[torch.nn.Module], list[Optimizer]]:
+    """On mmengine's Runner, `optim_wrapper` is still a config unless it trains."""
+    models = [unwrap(runner.model), getattr(runner, 'loss', None)]
+    wrapper = runner.optim_wrapper
+    wrappers = wrappers_of(wrapper) if isinstance(wrapper, BaseOptimWrapper) else []
+    modules = [model for model in models if isinstance(model, torch.nn.Module)]
+    return modules, [wrapper.optimizer for wrapper in wrappers]
 
 
 @HOOKS.register_module()
@@ -84,7 +97,7 @@ class ProfilerHook(Hook):
         self.activities = [ProfilerActivity.CPU] if activity_with_cpu else []
         if activity_with_cuda and has_gpu():
             self.activities.append(ProfilerActivity.CUDA)
-        self._options = {
+        self._options: dict[str, Any] = {
             'activities': self.activities,
             'record_shapes': record_shapes,
             'profile_memory': profile_memory,
@@ -103,22 +116,22 @@ class ProfilerHook(Hook):
         # With `by_epoch`: the step at which the open window began, and how long it is.
         self._origin: int | None = None if self.window.start else 0
         self._length = self.window.length
-        self._capped_at: int | None = None
+        # Windows are known by their first step.
+        self._counted_window: int | None = None
+        self._capped_window: int | None = None
 
     @property
     def saved(self) -> list[Path]:
         return [path for paths in self._kept for path in paths]
 
-    def _plan(self, step: int) -> ProfilerAction:
-        if self.done or not self.activities:
-            return ProfilerAction.NONE
+    def _offset_of(self, step: int) -> int:
         if self.by_epoch:
-            offset = -1 if self._origin is None else step - self._origin
-        else:
-            offset = self.window.offset_of(step)
-        if offset == 0 and step != self._capped_at:
-            self._capped_at, self._recorded = None, 0
-        if self._capped_at is not None:
+            return -1 if self._origin is None else step - self._origin
+        return self.window.offset_of(step)
+
+    def _plan(self, step: int) -> ProfilerAction:
+        offset = self._offset_of(step)
+        if self.done or not self.activities or step - offset == self._capped_window:
             return ProfilerAction.NONE
         return self.window.action(offset, self._length)
 
@@ -141,12 +154,17 @@ class ProfilerHook(Hook):
                 )
         if not self.activities:
             runner.logger.warning('ProfilerHook has no activity to record.')
+        options = {**self._options, 'on_trace_ready': handler, 'schedule': self.window.schedule}
+        if options['with_stack']:
+            options |= keeping_stacks()
+        watches_memory = options['profile_memory'] and ProfilerActivity.CPU in self.activities
         self.profiler = Recording(
             timeline_of(runner),
             self._plan,
-            self._options | (keeping_stacks() if self._options['with_stack'] else {}),
+            options,
             lambda cycle: self._ready(runner, cycle, handler),
-            model=unwrap(runner.model) if self.with_modules else None,
+            model=unwrap(runner.model) if self.with_modules or watches_memory else None,
+            memory=MemoryWatch(partial(_owners_of_memory, runner)) if watches_memory else None,
             max_memory_mb=self.max_memory_mb,
         )
         if self.phase == 'train':
@@ -251,7 +269,7 @@ class ProfilerHook(Hook):
         self, runner: RunnerLike, batch_idx: int, data_batch: Any = None, mode: str = 'train'
     ) -> None:
         if mode == self.phase and not self.done:
-            self.profiler.in_step = True
+            self.profiler.begin_step(data_batch)
 
     def _after_iter(
         self,
@@ -271,18 +289,18 @@ class ProfilerHook(Hook):
         if count < end and self.profiler.recording:
             self._check_caps(runner)
         self._guarded(runner, self.profiler.step)
-        if count == end or (self._capped_at is not None and not self.window.every):
+        if count == end or (self._capped_window is not None and not self.window.every):
             self._export_chrome_trace(runner)
 
     def _check_caps(self, runner: RunnerLike) -> None:
+        offset = self._offset_of(self.profiler.done)
+        window = self.profiler.done - offset
+        if window != self._counted_window:
+            self._counted_window, self._recorded = window, 0
         self._recorded += 1
         full = self.profiler.full
-        upcoming = self.profiler.done + 1
-        offset = (
-            upcoming - (self._origin or 0) if self.by_epoch else self.window.offset_of(upcoming)
-        )
-        if (full or self._recorded >= self.window.max_steps) and 0 < offset < self._length:
-            self._capped_at = upcoming
+        if (full or self._recorded >= self.window.max_steps) and offset + 1 < self._length:
+            self._capped_window = window
             cap = (
                 f'max_memory_mb={self.max_memory_mb}'
                 if full

@@ -1,7 +1,6 @@
 """torch's profiler, driven step by step and safe to stop at any moment, any number of times."""
 
 import os
-import shutil
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,8 +14,11 @@ from torch.autograd.profiler import record_function
 from torch.profiler import ProfilerAction as Action
 
 from runner_pkg.distributed.device import has_accelerator
+from runner_pkg.errors import RunError
 from runner_pkg.profiling import owner, trace_file
+from runner_pkg.profiling.memory_watch import MemoryWatch
 from runner_pkg.profiling.ranges import Ranges
+from runner_pkg.profiling.worker_tracks import WorkerTracks
 from runner_pkg.timer import Timeline
 
 _RECORDS = (Action.RECORD, Action.RECORD_AND_SAVE)
@@ -25,29 +27,47 @@ _PEAK_OVER_RECORDING = 16
 
 
 class Cycle(torch.profiler.profile):
-    """One stretch of recording, for `on_trace_ready`. Unlike torch's, it can export twice."""
+    """The profiler that `on_trace_ready` gets. Unlike torch's, it can export twice."""
 
     first_step = steps = 0
     unfinished_step: int | None = None
-    _trace: bytes | None = None
+
+    def prepare_trace(self) -> None:
+        self.steps, self.unfinished_step = 0, None
+        self.additions: list[Callable[[trace_file.Export], None]] = []
+        self._trace: bytes | None = None
+        with warnings.catch_warnings():  # each cycle is meant to have only its own events
+            warnings.filterwarnings('ignore', message='.*Profiler clears events')
+            super().prepare_trace()
 
     def trace(self) -> bytes:
         if self._trace is None:
-            folder = tempfile.mkdtemp()  # a quote in the user's own path would break the JSON
-            try:
+            # A quote in the user's own path would break the JSON.
+            with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder, 'trace.json')
                 super().export_chrome_trace(str(path))
-                self._trace = trace_file.polish(path, self.unfinished_step)
-            finally:
-                shutil.rmtree(folder)
+                export = trace_file.polish(path, self.unfinished_step)
+            for add in self.additions:
+                add(export)
+            self._trace = export.to_bytes()
         return self._trace
 
     def export_chrome_trace(self, path: str | os.PathLike[str], *_: Any, **__: Any) -> None:
         trace_file.save(self.trace(), Path(path))
 
+    def stop(self) -> None:
+        """It has stopped before a handler gets it, and a second stop would crash the process."""
+
+    def start(self) -> None:
+        raise RunError('ProfilerHook starts and steps its profiler. Give it a `schedule`.')
+
+    step = start
+
 
 class Recording:
     """Follows `plan`, which maps the steps since entering to what the profiler does in each.
+
+    With `model` its layers get ranges, and with `memory` the trace says what the memory holds.
 
     Other attributes are those of the newest cycle, as on a torch profiler.
     """
@@ -60,6 +80,7 @@ class Recording:
         on_ready: Callable[[Cycle], None],
         *,
         model: torch.nn.Module | None = None,
+        memory: MemoryWatch | None = None,
         max_memory_mb: float,
     ) -> None:
         self.cycle: Cycle | None = None
@@ -73,6 +94,8 @@ class Recording:
         self._ranges: Ranges | None = None
         self._memory: list[int] = []
         self._process = psutil.Process()
+        self._watch, self._workers = memory, WorkerTracks(self._records_soon)
+        self._is_paused = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get('cycle'), name)
@@ -90,12 +113,25 @@ class Recording:
         """Whether this cycle has grown by its share of the cap. Its first step sets the base."""
         return len(self._memory) > 1 and self._memory[-1] - self._memory[0] > self._max_bytes
 
+    def _records_soon(self, ahead: int) -> bool:
+        steps = range(self.done, self.done + ahead + 2)
+        return not self._is_paused and any(self._plan(step) in _RECORDS for step in steps)
+
     def __enter__(self) -> 'Recording':
         self._move_to(self._plan(self.done))
+        self._workers.open()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._end_cycle(keep=True)
+        try:
+            self._end_cycle(keep=True)
+        finally:
+            self._workers.close()
+
+    def begin_step(self, batch: Any) -> None:
+        self.in_step = True
+        if self._watch and self.recording:
+            self._watch.begin_step(batch)
 
     def step(self) -> None:
         """One step has ended."""
@@ -103,6 +139,8 @@ class Recording:
         self.in_step = False
         if self.recording and self.cycle:
             self.cycle.steps += 1
+            if self._watch:
+                self._watch.end_step()
             self._memory = [*self._memory[:1], self._process.memory_info().rss]
         self.done += 1
         upcoming = self._plan(self.done)
@@ -119,6 +157,15 @@ class Recording:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Leave out what happens between two steps, such as a validation."""
+        self._is_paused = True
+        try:
+            with self._not_collecting():
+                yield
+        finally:
+            self._is_paused = False
+
+    @contextmanager
+    def _not_collecting(self) -> Iterator[None]:
         cycle = self.cycle
         if not self.recording or cycle is None:
             yield
@@ -138,10 +185,8 @@ class Recording:
         if action != Action.NONE and self._action == Action.NONE:
             owner.claim(self, lambda: self._end_cycle(keep=False))
             try:
-                self.cycle = Cycle(**self._options)
-                with warnings.catch_warnings():  # each cycle is a profiler of its own
-                    warnings.filterwarnings('ignore', message='.*Profiler clears events')
-                    self.cycle.prepare_trace()
+                self.cycle = self.cycle or Cycle(**self._options)
+                self.cycle.prepare_trace()
             except BaseException:
                 owner.release(self)
                 raise
@@ -182,6 +227,7 @@ class Recording:
                 self._ranges.close()
             self._ranges = None
             self._close_span()
+            cycle.additions = [self._watch.collect()] if self._watch else []
             with warnings.catch_warnings():
                 warnings.simplefilter('ignore')
                 if not recorded:  # one that is only prepared must start before it can stop
@@ -193,5 +239,6 @@ class Recording:
             self._mark_profiled(False)
         if keep and recorded:
             # As torch's own `step` would have left it.
-            cycle.step_num = self.done
+            vars(cycle).update(step_num=self.done, current_action=self._plan(self.done))
+            cycle.additions.insert(0, self._workers.collect())
             self._on_ready(cycle)

@@ -20,7 +20,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PROBES = (
     *('runner_pkg.profiling', 'runner_pkg.timer', 'runner_pkg.loops.wrapper_timing'),
     *('runner_pkg.compat.loader_events', 'runner_pkg.compat.dynamo', 'runner_pkg.compat.optim'),
-    'runner_pkg.compat.collectives',
+    *('runner_pkg.compat.collectives', 'runner_pkg.compat.loader_tasks'),
 )
 _TOOLS = (
     *('torch', 'numpy', 'PIL', 'scipy', 'pandas', 'cv2', 'sklearn', 'matplotlib', 'h5py', 'tqdm'),
@@ -166,3 +166,22 @@ def path_of(frame: FrameType | None) -> Path:
             settled = settled or kind is _Kind.FRAMEWORK
         frame = frame.f_back
     return Path(tuple(frames), call, frozenset(modules))
+
+
+def path_below(top: CodeType, frame: FrameType | None) -> Path:
+    """Every function of the user's and of libraries that `top` has called, without their lines."""
+    frames: list[tuple[CodeType, int, bool]] = []
+    call = ''
+    while frame is not None and frame.f_code is not top:
+        kind, name, _, code = _about(frame)
+        if kind in (_Kind.OWN, _Kind.LIBRARY):
+            frames.append((code, 0, kind is _Kind.OWN))
+        elif kind is _Kind.TOOL and not frames:
+            call = name
+        frame = frame.f_back
+    return Path(tuple(frames), call, frozenset())
+
+
+def is_tool(frame: FrameType) -> bool:
+    """torch's own layers and functions, numpy and the like."""
+    return _about(frame).kind is _Kind.TOOL

@@ -2,7 +2,7 @@
 
 import gzip
 import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
@@ -13,6 +13,8 @@ import orjson
 
 from runner_pkg import files
 from runner_pkg.distributed import comm
+
+Event = dict[str, Any]
 
 # TensorBoard's plugin drops user annotations, and with them its only sign of the loader.
 _AS_OPERATORS = ('enumerate(DataLoader)#', 'enumerate(DataPipe)#', 'Optimizer.')
@@ -34,7 +36,44 @@ def _parse(data: bytes) -> Any:
     return orjson.loads(_NAME_LINE.sub(escape, data).decode(errors='replace'))
 
 
-def polish(exported: Path, unfinished_step: int | None) -> bytes:
+class Export:
+    """A trace on its way to a file, to which events can be added. Times are Unix times."""
+
+    def __init__(self, content: dict[str, Any]) -> None:
+        self.content, self.events = content, content['traceEvents']
+        self.base_ns = int(content.get('baseTimeNanoseconds', 0))
+        self.steps = sorted(_steps_among(self.events), key=lambda step: step['ts'])
+
+    def span_ns(self, event: Event) -> tuple[int, int]:
+        start_ns, end_ns = _span_ns(event)
+        return self.base_ns + start_ns, self.base_ns + end_ns
+
+    def step_at(self, time_ns: int) -> Event | None:
+        begun = bisect_right(self.steps, time_ns, key=lambda step: self.span_ns(step)[0])
+        if begun and time_ns <= self.span_ns(self.steps[begun - 1])[1]:
+            return self.steps[begun - 1]
+        return None
+
+    @staticmethod
+    def track_of(event: Event) -> Event:
+        return {'pid': event['pid'], 'tid': event['tid']}
+
+    def add(self, time_ns: int, **fields: Any) -> None:
+        self.events.append({**fields, 'ts': (time_ns - self.base_ns) / 1000})
+
+    def add_range(self, start_ns: int, end_ns: int, **fields: Any) -> None:
+        self.add(start_ns, ph='X', **fields, dur=(end_ns - start_ns) / 1000)
+
+    def to_bytes(self) -> bytes:
+        return orjson.dumps(self.content)
+
+
+def _steps_among(events: list[Event]) -> list[Event]:
+    ranges = (event for event in events if event.get('cat') == 'user_annotation')
+    return [event for event in ranges if event['name'].startswith('ProfilerStep#')]
+
+
+def polish(exported: Path, unfinished_step: int | None) -> Export:
     """Strict JSON with the rank inside, less a step that was opened but never ran."""
     trace = _parse(exported.read_bytes())
     events = trace['traceEvents']
@@ -49,11 +88,7 @@ def polish(exported: Path, unfinished_step: int | None) -> bytes:
             and (e.get('ph') != 'X' or e.get('pid') != host or e['ts'] < began)
         ]
     # A step whose start lay before a validation was opened again after it.
-    spans = [
-        e
-        for e in events
-        if e.get('cat') == 'user_annotation' and e['name'].startswith('ProfilerStep#')
-    ]
+    spans = _steps_among(events)
     last = {span['name']: span for span in sorted(spans, key=lambda span: span['ts'])}
     stale = {id(span) for span in spans if last[span['name']] is not span}
     events[:] = [event for event in events if id(event) not in stale]
@@ -64,15 +99,15 @@ def polish(exported: Path, unfinished_step: int | None) -> bytes:
     info = trace.get('distributedInfo') or {'backend': 'none'}
     trace['distributedInfo'] = {**info, 'rank': comm.rank(), 'world_size': comm.world_size()}
     trace.pop('traceName', None)
-    return orjson.dumps(trace)
+    return Export(trace)
 
 
-def _span_ns(event: dict[str, Any]) -> tuple[int, int]:
+def _span_ns(event: Event) -> tuple[int, int]:
     start_ns = round(event['ts'] * 1000)
     return start_ns, start_ns + round(event['dur'] * 1000)
 
 
-def _nested(events: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+def _nested(events: list[Event]) -> Iterator[Event]:
     """A range begins inside one Python call and ends inside another, and viewers drop what crosses.
 
     So each such call is cut in two where the range begins or ends.

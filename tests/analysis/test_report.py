@@ -14,13 +14,13 @@ from tests import clock
 
 SECTIONS = [
     'Findings',
+    'Loss and metrics',
     'Where the time went',
     'Costly lines',
     'Step time',
-    'Loss and metrics',
     'Layers',
 ]
-SECTIONS += ['Operators', 'Ranks']
+SECTIONS += ['Ranks', 'Operators']
 CONFIG = """
 custom_imports = dict(imports=['runner_pkg.examples'])
 model = dict(type='SmallTransformer', width=16, layers=1, length=8)

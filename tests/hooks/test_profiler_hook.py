@@ -125,7 +125,7 @@ def test_a_repair_leaves_the_fields_after_a_name_alone(tmp_path):
         '{"traceEvents": [{\n "ph": "X", "cat": "cpu_op", "name": "a"b", "pid": 1\n},'
         '{\n "name": "End", "ph": "i", "s": "g",\n "pid": 1}]}'
     )
-    events = json.loads(polish(tmp_path / 't.json', None))['traceEvents']
+    events = json.loads(polish(tmp_path / 't.json', None).to_bytes())['traceEvents']
     assert [(each['name'], each['ph']) for each in events] == [('a"b', 'X'), ('End', 'i')]
 
 

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+from operator import add
 
 from runner_pkg.analysis.report.markup import Html, tag
 
@@ -71,6 +73,27 @@ class _Frame:
             for x in ticks(self._first, self._last, least_step=1)
             if self._first <= x <= self._last
         ]
+
+
+def stacked(
+    title: str,
+    xs: Sequence[float],
+    layers: Mapping[str, Sequence[float]],
+    colours: Mapping[str, str],
+) -> Html:
+    """Areas on top of one another. Each value holds until the next x."""
+    width, height = 940, 220
+    tops = list(accumulate(layers.values(), lambda below, own: list(map(add, below, own))))
+    frame = _Frame(list(xs), [0.0, *tops[-1]], width, height)
+    areas = []
+    for name, top in reversed(list(zip(layers, tops, strict=True))):
+        stairs = [(x, y) for y, ends in zip(top, pairwise(xs), strict=False) for x in ends]
+        outline = frame.path([(xs[0], 0), *stairs, (xs[-1], 0)])
+        areas.append(tag('polygon', tag('title', name), points=outline, class_=colours[name]))
+    parts = *frame.axes(), tag('g', *areas, class_='stack')
+    image = tag('svg', *parts, viewBox=f'0 0 {width} {height}', role='img', aria_label=title)
+    keys = legend({name: colours[name] for name in layers})
+    return tag('figure', tag('figcaption', tag('b', title), keys), image)
 
 
 def legend(colours: Mapping[str, str]) -> Html:

@@ -1,13 +1,13 @@
 """The page: a heading, the findings, and then the evidence."""
 
 from runner_pkg.analysis.diagnosis import LEAST_STEPS, Diagnosis
-from runner_pkg.analysis.finding import Finding
 from runner_pkg.analysis.report import lines, times
 from runner_pkg.analysis.report.curves import curves
 from runner_pkg.analysis.report.failure import failure
-from runner_pkg.analysis.report.markup import Html, document, duration, note, section, tag
+from runner_pkg.analysis.report.findings import card
+from runner_pkg.analysis.report.markup import Html, document, duration, heading, note, section, tag
 from runner_pkg.analysis.report.media import samples
-from runner_pkg.analysis.report.operators import operators
+from runner_pkg.analysis.report.newest_trace import trace_sections
 from runner_pkg.analysis.report.restarts import restarts
 from runner_pkg.analysis.restarts import whole_run
 from runner_pkg.analysis.run import Run
@@ -22,16 +22,16 @@ def render(run: Run, found: Diagnosis, failed: Failure | None = None) -> str:
         _heading(name, run, found),
         failure(failed or Failure.read(run.folder)),
         _findings(found),
+        Html('') if run.ranks[0].facts.script else curves(run.records()),
         restarts(whole_run(run)),
         times.phases(found),
         lines.costly(found),
         lines.device(found),
         times.over_the_run(run),
-        Html('') if run.ranks[0].facts.script else curves(run.records()),
         samples(run.media()),
         times.layers(found),
-        operators(run.folder, script=run.ranks[0].facts.script),
         times.ranks(run),
+        *trace_sections(run.folder, script=run.ranks[0].facts.script),
     )
 
 
@@ -44,23 +44,11 @@ def _heading(name: str, run: Run, found: Diagnosis) -> Html:
         'Start-up': duration(startup_s) if startup_s else 'not measured',
         'Processes': f'{first.world_size:,} on {first.device}',
     }
-    tiles = (tag('div', tag('dt', key), tag('dd', value)) for key, value in figures.items())
-    state = tag('span', found.state, class_='state', data_state=found.state)
-    return tag('header', tag('h1', name, state), tag('dl', *tiles))
-
-
-def _finding(finding: Finding) -> Html:
-    low, high = finding.speedup_range
-    gain = tag('b', f'{finding.speedup:.2f}×'), f'expected, {low:.2f} to {high:.2f}'
-    source = [tag('pre', finding.source)] if finding.source else []
-    text = [tag('h3', finding.summary), *source, tag('p', finding.advice)]
-    if finding.cfg_options:
-        text.append(tag('pre', finding.flags))
-    return tag('article', tag('div', *gain, class_='gain'), tag('div', *text))
+    return heading(figures, name, tag('span', found.state, class_='state', data_state=found.state))
 
 
 def _findings(found: Diagnosis) -> Html:
-    cards = [_finding(finding) for finding in found.findings]
+    cards = [card(finding) for finding in found.findings]
     cards += [tag('article', tag('h3', trend.summary)) for trend in found.trends]
     if not found.steps:
         cards.append(note(found.lines()[0]))

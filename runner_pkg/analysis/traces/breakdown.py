@@ -9,13 +9,14 @@ from runner_pkg.analysis.device_use import DeviceUse
 from runner_pkg.analysis.traces.device_use import device_use
 from runner_pkg.analysis.traces.intervals import Intervals, covered_by
 from runner_pkg.analysis.traces.kinds import DEVICE, HOST, Kind, is_known_to_compute
+from runner_pkg.analysis.traces.memory import Peak, memory_usage
 from runner_pkg.analysis.traces.operators import Operator, host_operators, kernels
-from runner_pkg.analysis.traces.trace import STEP_PREFIX, Mask, Trace
+from runner_pkg.analysis.traces.trace import LOADER_PREFIX, STEP_PREFIX, Trace
+from runner_pkg.analysis.traces.workers import Workers, workers_in
 
 TOP_COUNT = 10
 LARGE_SHARE = 0.05  # of the device's time
 
-_LOADER = 'enumerate(DataLoader)#'
 _HOOK = 'hook: '
 _NO_KERNELS = (
     'There is a device, but none of its kernels. Whoever first waits for it seems to take its '
@@ -72,6 +73,8 @@ class Breakdown:
     hides_device: bool = False
     use: DeviceUse = DeviceUse()
     unknown_kernels: list[Total] = field(default_factory=list)
+    memory: list[Peak] = field(default_factory=list)
+    workers: Workers | None = None
 
 
 def break_down(trace: Trace) -> Breakdown:
@@ -87,21 +90,22 @@ def break_down(trace: Trace) -> Breakdown:
         world_size=trace.world_size,
         notes=(*trace.notes, _NO_KERNELS) if trace.hides_device else trace.notes,
         hides_device=trace.hides_device,
-        steps=_steps(trace, is_step, exchange),
+        steps=_steps(trace, exchange),
         device=_device_time(trace),
         stalls=stalls,
         use=device_use(trace, window, int(is_step.sum())),
         top_kernels=top_kernels,
         unknown_kernels=_of_no_known_kind(trace, top_kernels),
         top_operators=_largest(operators, lambda row: row.self_cpu_us),
+        memory=[usage.peak for usage in memory_usage(trace)],
+        workers=workers_in(trace, window),
     )
 
 
-def _steps(trace: Trace, is_step: Mask, exchange: Intervals) -> list[Step]:
-    at = np.flatnonzero(is_step)
-    at = at[np.argsort(trace.start_ns[at], kind='stable')]
+def _steps(trace: Trace, exchange: Intervals) -> list[Step]:
+    at = trace.steps
     start_ns, end_ns = trace.start_ns[at], trace.end_ns[at]
-    exchange_ns = exchange.total_before_ns(end_ns) - exchange.total_before_ns(start_ns)
+    exchange_ns = exchange.within_ns(start_ns, end_ns)
     columns = (trace.name[at].tolist(), (end_ns - start_ns).tolist(), exchange_ns.tolist())
     return [
         Step(trace.names[name], duration_ns / 1000, stall_ns / 1000)
@@ -147,7 +151,7 @@ def _stalls(trace: Trace, window: Intervals) -> tuple[Stalls, Intervals]:
     hooks = {name: covered_by(trace, trace.ranges(f'{_HOOK}{name}.')) for name in _hooks(trace)}
     in_hooks = covered_by(trace, trace.ranges(_HOOK))
     # A hook that reads a loader of its own is to blame for that time.
-    data = covered_by(trace, trace.ranges(_LOADER, 'data_wait')) - in_hooks
+    data = covered_by(trace, trace.ranges(LOADER_PREFIX, 'data_wait')) - in_hooks
 
     on_device, on_host = trace.of_kind(Kind.COMMUNICATION), trace.ranges('gloo:')
     # gloo runs on threads of its own, and holds training up only when the others have no work.
@@ -157,7 +161,7 @@ def _stalls(trace: Trace, window: Intervals) -> tuple[Stalls, Intervals]:
 
     has_workers = None
     for loader, verdict in (('_SingleProcess', False), ('_MultiProcessing', True)):
-        if trace.ranges(_LOADER + loader).any():
+        if trace.ranges(LOADER_PREFIX + loader).any():
             has_workers = verdict
     stalls = Stalls(
         window_us=window.total_us,

@@ -11,7 +11,7 @@ from runner_pkg.analysis.traces.kinds import Kind
 from runner_pkg.analysis.traces.trace import Ints, Trace
 
 MAX_WAITS = 2000  # only the longest are traced to their operator and line
-_SYNC = re.compile(r'(Stream|Device|Event|Ctx)Synchronize|^(cuda|hip)Memcpy(WithStream)?$')
+SYNC = re.compile(r'(Stream|Device|Event|Ctx)Synchronize|^(cuda|hip)Memcpy(WithStream)?$')
 _HALF = re.compile(r'(?i)fp16|bf16|f16|half|bfloat|hgemm|h\d{3,}gemm')
 _HAS_TF32 = re.compile(r'ampere|(sm_?|cutlass_)(8|9|10|12)\d')
 _PLAIN_FLOAT32 = re.compile(r'^(?!.*tf32).*(sgemm|gemm_f32f32)')
@@ -35,9 +35,9 @@ def _holder(trace: Trace, at: int, among: Ints, *, outermost: bool = False) -> s
 def _waits(trace: Trace, window: Intervals, steps: int, *, pageable: bool) -> tuple[Wait, ...]:
     """A copy from pageable memory blocks even where the trace has no sync after it."""
     runtime = trace.of_kind(Kind.RUNTIME)
-    syncs = runtime & trace.named(lambda name: bool(_SYNC.search(name)))
+    syncs = runtime & trace.named(lambda name: bool(SYNC.search(name)))
     copies = runtime & trace.named(lambda name: pageable and 'MemcpyAsync' in name)
-    inside = window.total_before_ns(trace.end_ns) > window.total_before_ns(trace.start_ns)
+    inside = window.within_ns(trace.start_ns, trace.end_ns) > 0
     found = np.flatnonzero((syncs | copies) & inside)
     found = found[np.argsort(trace.start_ns[found] - trace.end_ns[found])[:MAX_WAITS]]
     operators = np.flatnonzero(trace.ranges('aten::'))

@@ -30,6 +30,10 @@ class Intervals:
         result: Ints = done_ns + time_ns - np.minimum(next_start_ns, time_ns)
         return result
 
+    def within_ns(self, start_ns: Ints, end_ns: Ints) -> Ints:
+        """How much of the set lies between each start and its end."""
+        return self.total_before_ns(end_ns) - self.total_before_ns(start_ns)
+
     def __or__(self, other: 'Intervals') -> 'Intervals':
         return merged(
             np.append(self.start_ns, other.start_ns), np.append(self.end_ns, other.end_ns)

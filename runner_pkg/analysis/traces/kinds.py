@@ -13,12 +13,15 @@ class Kind(IntEnum):
     COMPUTE = 5
     COMMUNICATION = 6
     TRANSFER = 7
+    WORKER = 8
 
 
 HOST = (Kind.OPERATOR, Kind.RANGE, Kind.PYTHON, Kind.RUNTIME)
 DEVICE = (Kind.COMPUTE, Kind.COMMUNICATION, Kind.TRANSFER)
 # torch_npu gives its device tasks no category, so the reader supplies this one.
 NPU_TASK = 'npu_task'
+# The category of what ProfilerHook has recorded in loader workers.
+LOADER_WORKER = 'loader_worker'
 
 # Absent on purpose: gpu_user_annotation and cuda_sync, which are neither steps nor busy time.
 _BY_CATEGORY = {
@@ -33,6 +36,7 @@ _BY_CATEGORY = {
     'xpu_runtime': Kind.RUNTIME,
     'privateuse1_runtime': Kind.RUNTIME,
     'overhead': Kind.RUNTIME,
+    LOADER_WORKER: Kind.WORKER,
     'kernel': Kind.COMPUTE,
     'memcpy': Kind.TRANSFER,
     'memset': Kind.TRANSFER,

@@ -18,7 +18,7 @@ _UNLISTED = frozenset(
     }
 )
 # These end on another thread than they start on, so they have no children and no self time.
-_ASYNC_PREFIXES = ('gloo:', 'nccl:')
+ASYNC_PREFIXES = ('gloo:', 'nccl:')
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,14 @@ def host_operators(trace: Trace, selected: Mask) -> list[Operator]:
     """One row for each name and input shape among the selected events, in order of first use."""
     at = np.flatnonzero(selected & ~trace.named(_UNLISTED.__contains__))
     at = at[np.lexsort((-trace.end_ns[at], trace.start_ns[at]))]
-    is_sync = ~trace.named(lambda name: name.startswith(_ASYNC_PREFIXES))[at]
-    parent = _parents(trace, at, is_sync)
+    is_sync = ~trace.named(lambda name: name.startswith(ASYNC_PREFIXES))[at]
+    parent = parents_of(trace, at, is_sync)
     launched_ns = _launched_ns(trace, at)
     kept, parent, launched_ns = _merge_repeats(trace.name[at], parent, launched_ns)
     at, is_sync = at[kept], is_sync[kept]
 
     def own(total: Ints) -> Ints:
-        result: Ints = (total - _sum_by(parent + 1, total, len(at) + 1)[1:]) * is_sync
+        result: Ints = (total - sum_by(parent + 1, total, len(at) + 1)[1:]) * is_sync
         return result
 
     cpu_ns = trace.end_ns[at] - trace.start_ns[at]
@@ -67,8 +67,8 @@ def host_operators(trace: Trace, selected: Mask) -> list[Operator]:
         return_inverse=True,
         return_counts=True,
     )
-    times_us = (np.array([_sum_by(row, time, len(first)) for time in times]).T / 1000).tolist()
-    sizes_bytes = np.array([_sum_by(row, size, len(first)) for size in sizes]).T.tolist()
+    times_us = (np.array([sum_by(row, time, len(first)) for time in times]).T / 1000).tolist()
+    sizes_bytes = np.array([sum_by(row, size, len(first)) for size in sizes]).T.tolist()
     return [
         Operator(
             labels[label[first[n]]],
@@ -88,7 +88,7 @@ def kernels(trace: Trace) -> list[Operator]:
     on_device = trace.of_kind(*DEVICE)
     name = trace.name[on_device]
     calls = np.bincount(name)
-    total_us = _sum_by(name, (trace.end_ns - trace.start_ns)[on_device], len(calls)) / 1000
+    total_us = sum_by(name, (trace.end_ns - trace.start_ns)[on_device], len(calls)) / 1000
     return [
         Operator(trace.names[n], count, is_kernel=True, device_us=time, self_device_us=time)
         for n, (count, time) in enumerate(zip(calls.tolist(), total_us.tolist(), strict=True))
@@ -117,13 +117,13 @@ def stray_memory(trace: Trace, selected: Mask) -> list[Operator]:
     return [row]
 
 
-def _sum_by(group: Ints, values: Ints, size: int) -> Ints:
+def sum_by(group: Ints, values: Ints, size: int) -> Ints:
     sums = np.zeros(size, dtype=np.int64)
     np.add.at(sums, group, values)
     return sums
 
 
-def _parents(trace: Trace, at: Ints, is_sync: Mask) -> Ints:
+def parents_of(trace: Trace, at: Ints, is_sync: Mask) -> Ints:
     """For events sorted by start, the innermost one on the same thread that holds each, or -1."""
     starts, ends = trace.start_ns[at].tolist(), trace.end_ns[at].tolist()
     parents = [-1] * len(at)
@@ -156,7 +156,7 @@ def _launched_ns(trace: Trace, at: Ints) -> Ints:
     """The device time of the kernels that each event launched itself."""
     linked = trace.of_kind(*DEVICE) & (trace.link > 0)
     duration_ns = trace.end_ns[linked] - trace.start_ns[linked]
-    by_link = _sum_by(trace.link[linked], duration_ns, int(trace.link.max()) + 1)
+    by_link = sum_by(trace.link[linked], duration_ns, int(trace.link.max()) + 1)
     # A launch call carries the same link as the operator that made it.
     result: Ints = by_link[trace.link[at]] * trace.of_kind(Kind.OPERATOR, Kind.RANGE)[at]
     return result

@@ -6,12 +6,13 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from runner_pkg.analysis.traces.kinds import NPU_TASK, classify, is_unknown
 from runner_pkg.analysis.traces.scanner import Scanner
 from runner_pkg.analysis.traces.source import NotATraceError
-from runner_pkg.analysis.traces.trace import Ints, Memory, Trace
+from runner_pkg.analysis.traces.trace import CENSUS, CPU, Census, Ints, Memory, NamedTensor, Trace
 from runner_pkg.errors import a_few
 
 Event = dict[str, Any]
@@ -23,12 +24,20 @@ _BAD_VALUE = (KeyError, TypeError, ValueError, ArithmeticError, AttributeError)
 _HOST_MEMORY = (0, 2, 5)  # c10::DeviceType: CPU, MKLDNN and IDEEP.
 
 
-def read_trace(path: Path, *, details: bool = False, shapes: bool = False) -> Trace:
-    """Read a file. `details` adds memory events and kernel links, and `shapes` input shapes."""
+def read_trace(
+    path: Path, *, details: bool = False, shapes: bool = False, origins: bool = False
+) -> Trace:
+    """Read a file. Each option takes more time.
+
+    `details` adds memory events and kernel links, and `shapes` input shapes. `origins` adds the
+    details, and what ties an event to its layer and source line.
+    """
     scanner = Scanner(path)
-    columns = _Columns(details, shapes)
+    columns = _Columns(details or origins, shapes, origins)
     for batch in scanner.batches():
         columns.add(batch)
+    if scanner.is_merged():
+        raise NotATraceError(path, "it holds merged ranks, for a viewer. Analyse the ranks' files")
     if not columns.blocks:
         cut = ', or is cut short before the first' if scanner.notes else ''
         raise NotATraceError(path, f'it has no timed events{cut}')
@@ -50,15 +59,17 @@ class _Numbering(dict[Hashable, int]):
 
 
 class _Columns:
-    def __init__(self, details: bool, shapes: bool) -> None:
+    def __init__(self, details: bool, shapes: bool, origins: bool) -> None:
         self.blocks: list[tuple[Ints, ...]] = []
         self.dropped = 0
-        self._with_details, self._with_shapes = details, shapes
+        self._with_details, self._with_shapes, self._with_origins = details, shapes, origins
         # A source is a name, a category and a process: all that decides an event's kind.
         self._sources, self._threads = _Numbering(), _Numbering()
         self._links, self._shapes = _Numbering({'None': 0}), _Numbering({'[]': 0})
         self._processes: dict[str, str] = {}
-        self._memory: list[tuple[int, int, int, bool]] = []
+        self._launches, self._lines = _Numbering({'None': 0}), _Numbering({'': 0})
+        self._memory: list[tuple[int, ...]] = []
+        self._tensors: list[NamedTensor] = []
 
     def add(self, batch: list[Any]) -> None:
         try:
@@ -71,6 +82,8 @@ class _Columns:
             for event in batch:
                 if event.get('name') == 'process_name':
                     self._processes[str(event.get('pid'))] = str(_args(event).get('name')).strip()
+                elif event.get('name') == CENSUS:
+                    self._add_census(event)
         if self._with_details and 'i' in phases:
             self._add_memory(event for event in batch if event.get('name') == '[memory]')
         spans = [event for event, phase in zip(batch, phases, strict=True) if phase == 'X']
@@ -85,20 +98,26 @@ class _Columns:
             raise ValueError('a duration is out of range')
         source = self._sources.numbers(map(itemgetter('name', 'cat', 'pid'), spans))
         thread = self._threads.numbers(map(itemgetter('pid', 'tid'), spans))
-        link = shape = np.broadcast_to(np.int64(0), len(spans))
+        link = shape = launch = sequence = line = np.broadcast_to(np.int64(0), len(spans))
         if self._with_details:
             ids = (args.get('External id') or args.get('external id') for args in map(_args, spans))
             link = self._links.numbers(map(str, ids))
         if self._with_shapes:
             shape = self._shapes.numbers(map(_input_shapes, spans))
-        self.blocks.append((source, thread, start_ns, start_ns + duration_ns, link, shape))
+        if self._with_origins:
+            arguments = list(map(_args, spans))
+            launch = self._launches.numbers(str(args.get('correlation')) for args in arguments)
+            sequence = np.fromiter(map(_sequence, arguments), dtype=np.int64)
+            line = self._lines.numbers(str(args.get('Line', '')) for args in arguments)
+        end_ns = start_ns + duration_ns
+        self.blocks.append((source, thread, start_ns, end_ns, link, shape, launch, sequence, line))
 
     def _add_unusual_spans(self, spans: list[Event]) -> None:
         """The slow way, for missing fields, times written as strings and values that are wrong."""
         kept, times = [], []
         for span in spans:
             try:
-                start_ns, duration_ns = _exact_ns(span['ts']), _exact_ns(span['dur'])
+                start_ns, duration_ns = exact_ns(span['ts']), exact_ns(span['dur'])
             except _BAD_VALUE:
                 continue
             if 0 <= duration_ns <= _MAX_DURATION_US * 1000:
@@ -118,15 +137,25 @@ class _Columns:
             args = _args(event)
             try:
                 size, allocated = int(args['Bytes']), int(args.get('Total Allocated', 0))
-                if max(abs(size), abs(allocated)) >= 1 << 53:
+                address, device = int(args.get('Addr', 0)), CPU
+                if args.get('Device Type', 0) not in _HOST_MEMORY:
+                    device = max(int(args.get('Device Id', 0)), 0)
+                if max(abs(size), abs(allocated), device) >= 1 << 53:
                     raise ValueError('a size is out of range')
-                on_device = args.get('Device Type', 0) not in _HOST_MEMORY
-                self._memory.append((_exact_ns(event['ts']), size, allocated, on_device))
+                thread = self._threads[event.get('pid'), event.get('tid')]
+                row = exact_ns(event['ts']), size, allocated, device, address % (1 << 63), thread
+                self._memory.append(row)
             except _BAD_VALUE:
                 self.dropped += 1
 
+    def _add_census(self, event: Event) -> None:
+        try:
+            self._tensors += msgspec.convert(_args(event), Census).tensors
+        except msgspec.ValidationError:
+            self.dropped += 1
+
     def finish(self, scanner: Scanner) -> Trace:
-        source, thread, start_ns, end_ns, link, shape = map(
+        source, thread, start_ns, end_ns, link, shape, launch, sequence, line = map(
             np.concatenate, zip(*self.blocks, strict=True)
         )
         names, kinds, unknown = _Numbering(), [], set()
@@ -144,9 +173,10 @@ class _Columns:
         name = names.numbers(str(source[0]) for source in sources)[source]
         # One thread can be written as 7 in one event and as "7" in another.
         threads: list[Any] = list(self._threads)
-        thread = _Numbering().numbers((str(pid), str(tid)) for pid, tid in threads)[thread]
+        same_thread = _Numbering().numbers((str(pid), str(tid)) for pid, tid in threads)
         self._memory.sort(key=itemgetter(0))
-        memory = np.array(self._memory, dtype=np.int64).reshape(-1, 4).T
+        memory = np.array(self._memory, dtype=np.int64).reshape(-1, 6).T
+        memory[5] = same_thread[memory[5]]
         info = scanner.distributed_info()
         return Trace(
             path=scanner.path,
@@ -158,18 +188,33 @@ class _Columns:
             shapes=list(map(str, self._shapes)),
             name=name,
             kind=np.array(kinds, dtype=np.int64)[source],
-            thread=thread,
+            thread=same_thread[thread],
             start_ns=start_ns,
             end_ns=end_ns,
             link=link,
             shape=shape,
-            memory=Memory(memory[0], memory[1], memory[2], memory[3] > 0),
+            launch=launch,
+            sequence=sequence,
+            line=line,
+            lines=list(map(str, self._lines)),
+            memory=Memory(*memory),
+            tensors=self._tensors,
+            base_ns=scanner.base_ns(),
         )
 
 
 def _args(event: Event) -> Event:
     args = event.get('args')
     return args if isinstance(args, dict) else {}
+
+
+def _sequence(args: Event) -> int:
+    number = args.get('Sequence number')
+    if not isinstance(number, int) or not 0 <= number < 1 << 62:
+        return 0
+    if args.get('Fwd thread id'):
+        return -number - 1
+    return number + 1
 
 
 def _input_shapes(span: Event) -> str:
@@ -198,7 +243,7 @@ def _column_ns(spans: list[Event], key: str) -> Ints:
     return result
 
 
-def _exact_ns(time_us: Any) -> int:
+def exact_ns(time_us: Any) -> int:
     value = Decimal(time_us) if isinstance(time_us, str) else time_us
     if not abs(value) < _MAX_TIME_US:
         raise ValueError('a time is out of range')

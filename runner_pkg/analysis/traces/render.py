@@ -2,11 +2,15 @@
 
 from statistics import mean, median
 
-from runner_pkg.analysis.traces.analyze import Analysis
+from runner_pkg.analysis.traces.analyze import Analysis, Comparison
 from runner_pkg.analysis.traces.breakdown import Breakdown, DeviceTime, Step, Total
+from runner_pkg.analysis.traces.changes import Change, Pair
+from runner_pkg.analysis.traces.summary import peak_lines
 from runner_pkg.analysis.traces.text import align_columns, format_time, printable, shorten
+from runner_pkg.analysis.traces.workers import Workers
 
 _TOP_SHOWN = 5
+_CHANGES_SHOWN = 8  # of each kind
 _NAME_WIDTH = 72
 
 
@@ -30,6 +34,8 @@ def _trace_lines(trace: Breakdown) -> list[str]:
     lines += _top_lines('Top kernels:', trace.top_kernels)
     lines += _top_lines('Of no known kind, and counted as compute:', trace.unknown_kernels)
     lines += _top_lines('Top operators, by CPU time of their own:', trace.top_operators)
+    lines += _worker_lines(trace.workers) if trace.workers else []
+    lines += [line for peak in trace.memory for line in peak_lines(peak)]
     title = trace.file if trace.rank is None else f'{trace.file} (rank {trace.rank})'
     return [title, *(f'  {line}' for line in lines)]
 
@@ -65,3 +71,54 @@ def _top_lines(title: str, totals: list[Total]) -> list[str]:
         for total in totals[:_TOP_SHOWN]
     ]
     return [title, *align_columns(rows, '>><', indent='  ')] if rows else []
+
+
+def _worker_lines(workers: Workers) -> list[str]:
+    rows = [
+        (f'{f.share:.0%}', shorten(f.name, _NAME_WIDTH)) for f in workers.functions[:_TOP_SHOWN]
+    ]
+    return [f'Loader workers: {describe_workers(workers)}', *align_columns(rows, '><', indent='  ')]
+
+
+def describe_workers(workers: Workers) -> str:
+    return (
+        f'{workers.batches} batches took {format_time(workers.batch_us)} each, and kept '
+        f'{workers.busy_workers:.1f} workers busy on average.'
+    )
+
+
+def describe_pair(pair: Pair) -> list[str]:
+    of_rank = '' if pair.rank is None else f' on rank {pair.rank}'
+    times = f'{format_time(pair.old_step_us)} -> {format_time(pair.new_step_us)}'
+    lines = [f'Old: {pair.old_file}', f'New: {pair.new_file}', f'Median step{of_rank}: {times}']
+    if not 0.87 < pair.drift < 1.15:
+        lines.append(
+            f'The usual operator takes {pair.drift:.2f} times as long on the host. '
+            'The cause may be the machine, its load or the size of a batch.'
+        )
+    return lines + pair.notes
+
+
+def render_changes(comparison: Comparison) -> list[str]:
+    lines = [line for pair in comparison.compared[:_TOP_SHOWN] for line in describe_pair(pair)]
+    if not comparison.changes:
+        return [*lines, 'No phase, layer, operator or kernel has changed beyond the noise.']
+    titles = 'Change', 'Own time', 'With all inside', 'Calls', 'Name'
+    for kind in dict.fromkeys(change.kind for change in comparison.changes):
+        own = [change for change in comparison.changes if change.kind == kind]
+        rows = [titles, *map(_change_cells, own[:_CHANGES_SHOWN])]
+        lines += ['', f'{kind.capitalize()}s, in a step:', *align_columns(rows, '>>>><', '  ')]
+        if len(own) > _CHANGES_SHOWN:
+            lines.append(f'  and {len(own) - _CHANGES_SHOWN} more, which --json and --html have')
+    return lines
+
+
+def _change_cells(change: Change) -> tuple[str, ...]:
+    old, new = change.old, change.new
+    return (
+        f'{change.change_us / 1e3:+.2f}ms',
+        f'{old.own_us / 1e3:.2f} -> {new.own_us / 1e3:.2f}',
+        f'{old.total_us / 1e3:.2f} -> {new.total_us / 1e3:.2f}',
+        f'{old.calls:g} -> {new.calls:g}',
+        shorten(change.name, _NAME_WIDTH),
+    )

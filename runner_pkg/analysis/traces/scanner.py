@@ -18,6 +18,7 @@ MAX_DEPTH = 1024  # orjson's own limit.
 MAX_EVENT_BYTES = 16 << 20
 # Each of these costs a hundred times what a sound event does.
 MAX_UNPARSABLE_EVENTS = 10_000
+MERGED_START = b'{"mergedRanks":'
 
 _EVENTS_START = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')
 # Likely places between two events. A wrong guess leaves a string or a bracket open, so it fails
@@ -30,6 +31,7 @@ _NAME_END = re.compile(r'"\s*,\s*' + _KEY)
 _SEPARATORS = re.compile(r'[\s,]*')
 _DISTRIBUTED = re.compile(r'"distributedInfo"\s*:\s*(?=\{)')
 _A_DEVICE = re.compile(rb'"deviceProperties"\s*:\s*\[\s*\{')
+_BASE_TIME = re.compile(rb'"baseTimeNanoseconds"\s*:\s*"?(\d{1,19})\b')
 _LENIENT = json.JSONDecoder(strict=False)
 
 
@@ -76,6 +78,14 @@ class Scanner:
 
     def lists_a_device(self) -> bool:
         return bool(_A_DEVICE.search(self._outside))
+
+    def is_merged(self) -> bool:
+        return self._outside.startswith(MERGED_START)
+
+    def base_ns(self) -> int:
+        """Older traces have none, and count from 1970."""
+        match = _BASE_TIME.search(self._outside)
+        return int(match[1]) if match else 0
 
     def distributed_info(self) -> dict[str, Any]:
         """Read apart from its neighbours, since torch leaves paths and metadata unescaped."""

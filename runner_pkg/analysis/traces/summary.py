@@ -5,6 +5,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from runner_pkg.analysis.traces.kinds import HOST
+from runner_pkg.analysis.traces.memory import Peak, memory_usage
 from runner_pkg.analysis.traces.operators import Operator, host_operators, kernels, stray_memory
 from runner_pkg.analysis.traces.reader import read_trace
 from runner_pkg.analysis.traces.text import (
@@ -22,6 +23,7 @@ _Column = tuple[str, Callable[[Operator], str]]
 
 _MAX_SHAPES_WIDTH = 80
 _TOP_ALLOCATORS = 5
+_TOP_TENSORS = 8
 
 
 def _measures(word: str, side: str) -> dict[str, _Measure]:
@@ -89,7 +91,10 @@ def summarize(
     lines.append(f'Self CPU time total: {format_time(cpu_us)}')
     if device_us:
         lines.append(f'Self device time total: {format_time(device_us)}')
-    lines += _memory_lines(trace.memory, rows, max_name_column_width)
+    if trace.tensors:
+        usages = memory_usage(read_trace(Path(path), origins=True))
+        lines += [line for usage in usages for line in peak_lines(usage.peak)]
+    lines += _memory_lines(trace, rows, max_name_column_width)
     return '\n'.join(lines) + '\n'
 
 
@@ -130,14 +135,29 @@ def _memory_columns(memory: Memory) -> list[_Column]:
     return columns
 
 
-def _memory_lines(memory: Memory, rows: list[Operator], name_width: int) -> list[str]:
-    lines = []
+def peak_lines(peak: Peak) -> list[str]:
+    roles = ', '.join(f'{role} {format_size(size)}' for role, size in peak.by_role.items() if size)
+    rows = [
+        (format_size(group.size_bytes), f'{group.count}x', group.role)
+        + tuple(shorten(text, 50) for text in (group.layer, group.operator, group.line))
+        for group in peak.tensors[:_TOP_TENSORS]
+    ]
+    return [
+        f'Peak memory ({peak.device}): {format_size(peak.size_bytes)}, in {peak.step}: {roles}',
+        'The largest tensors alive then:',
+        *align_columns(rows, '>><<<<', indent='  '),
+    ]
+
+
+def _memory_lines(trace: Trace, rows: list[Operator], name_width: int) -> list[str]:
+    lines, memory = [], trace.memory
     for place, counted in (('CPU', ~memory.on_device), ('device', memory.on_device)):
         if not counted.any():
             continue
         # Old traces lack the allocator's own total, so the running sum stands in for it.
         peak = max(memory.allocated_bytes[counted].max(), memory.size_bytes[counted].cumsum().max())
-        lines.append(f'Peak memory ({place}): {format_size(max(int(peak), 0))}')
+        if not trace.tensors:
+            lines.append(f'Peak memory ({place}): {format_size(max(int(peak), 0))}')
         size = attrgetter(f'self_{place.lower()}_memory_bytes')
         largest = sorted((row for row in rows if size(row) > 0), key=size, reverse=True)
         if largest:

@@ -1,0 +1,184 @@
+"""What differs between two traces, for each step."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from runner_pkg.analysis.traces.call_tree import layers_in
+from runner_pkg.analysis.traces.kinds import DEVICE, Kind
+from runner_pkg.analysis.traces.parts import Floats, Part, PartKind, parts_of, steps_of
+from runner_pkg.analysis.traces.trace import Trace
+
+# A time has changed if it differs by this share of a step, and by one of the ratios below. The
+# host's times move much more than a device's between two runs of the same code.
+LEAST_SHARE = 0.02
+HOST_RATIO, DEVICE_RATIO = 1.3, 1.05
+# Up to this, a factor that the operators have in common may be the machine's and not the code's.
+MOST_DRIFT = 1.6
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Of a usual step."""
+
+    own_us: float = 0.0
+    total_us: float = 0.0
+    calls: float = 0.0
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: PartKind
+    name: str
+    change_us: float  # of its own time
+    old: Figures
+    new: Figures
+    rank: int | None
+
+
+@dataclass(frozen=True)
+class Pair:
+    """`drift` is the factor by which the usual operator's time on the host has changed."""
+
+    old_file: str
+    new_file: str
+    rank: int | None
+    old_step_us: float
+    new_step_us: float
+    drift: float
+    notes: list[str]
+
+
+def compare(new: Trace, old: Trace) -> tuple[Pair, list[Change]]:
+    """Of traces that were read with their origins."""
+    notes = _unlike(new, old)
+    with_layers = _layer_style(new) == _layer_style(old)
+    news, olds = (
+        {(part.kind, part.name): part for part in parts_of(trace, with_layers=with_layers)}
+        for trace in (new, old)
+    )
+    new_us, old_us = (_median(steps_of(trace).duration_us) for trace in (new, old))
+    drift = _drift(
+        [(part, olds[key]) for key, part in news.items() if key in olds and key[0] == 'operator']
+    )
+    judge = _Judge(LEAST_SHARE * max(new_us, old_us), drift)
+    changes = []
+    for kind, name in {**news, **olds}:
+        after, before = news.get((kind, name)), olds.get((kind, name))
+        if before and after:
+            has_changed = judge.has_changed(after, before)
+        else:
+            only = after or before
+            assert only is not None
+            has_changed = not _is_rare(only)
+            if not has_changed and only.own_us.mean() >= judge.least_us:
+                side = 'new' if after else 'old'
+                notes.append(f'The {kind} {name} is in just one step, of the {side} trace.')
+        if has_changed:
+            was, now = _figures(before), _figures(after)
+            changes.append(Change(kind, name, now.own_us - was.own_us, was, now, new.rank))
+    return Pair(str(old.path), str(new.path), new.rank, old_us, new_us, drift, notes), changes
+
+
+def _layer_style(trace: Trace) -> set[int]:
+    return set(trace.kind[layers_in(trace)].tolist())
+
+
+def _unlike(new: Trace, old: Trace) -> list[str]:
+    """Differences in how they were recorded, which show as changes or hide some."""
+    notes = []
+    if _layer_style(new) != _layer_style(old):
+        notes.append('Layers are not compared, since the two traces do not name them alike.')
+    features = {
+        'with_stack': lambda trace: trace.of_kind(Kind.PYTHON).any(),
+        'profile_memory': lambda trace: len(trace.memory.time_ns) > 0,
+        "the device's activity": lambda trace: trace.of_kind(*DEVICE).any(),
+    }
+    for feature, has in features.items():
+        if has(new) != has(old):  # type: ignore[no-untyped-call]
+            notes.append(f'Only one trace was recorded with {feature}, which itself takes time.')
+    if min(len(steps_of(trace).start_ns) for trace in (new, old)) < 3:
+        notes.append('A trace has fewer than 3 steps, so a chance delay may show as a change.')
+    return notes
+
+
+def _median(values: Floats) -> float:
+    return float(np.median(values))
+
+
+def _is_rare(part: Part) -> bool:
+    """Like a log line or the first step's set-up, which one window has and the next lacks."""
+    return len(part.calls) > 2 and np.count_nonzero(_is_active(part)) == 1
+
+
+def _is_active(part: Part) -> Floats:
+    return np.sign(part.calls + part.own_us)
+
+
+def _active(part: Part, values: Floats) -> Floats:
+    """Its values in the steps that it has a part in. The update's are few under accumulation."""
+    return values[_is_active(part) > 0] if _is_active(part).any() else values
+
+
+def _figures(part: Part | None) -> Figures:
+    if part is None:
+        return Figures()
+    share = float(_is_active(part).mean())
+    columns = part.own_us, part.total_us, part.calls
+    return Figures(*(share * _median(_active(part, column)) for column in columns))
+
+
+def _drift(operators: list[tuple[Part, Part]]) -> float:
+    """The median over operators, so that the few that have really changed do not move it."""
+    ratios = [
+        _median(new.host_us) / _median(old.host_us)
+        for new, old in operators
+        if _median(new.calls) == _median(old.calls)
+        and min(_median(new.host_us), _median(old.host_us)) > 0
+    ]
+    return float(np.median(ratios)) if len(ratios) >= 5 else 1.0
+
+
+def _are_apart(new: Floats, old: Floats) -> bool:
+    """Whether nearly every step of one is above nearly every step of the other."""
+    above = np.searchsorted(np.sort(old), new, side='left').sum() / (len(new) * len(old))
+    below = np.searchsorted(np.sort(new), old, side='left').sum() / (len(new) * len(old))
+    # One stray step in five is let through.
+    return bool(max(above, below) >= 0.8)
+
+
+@dataclass(frozen=True)
+class _Judge:
+    least_us: float
+    drift: float
+
+    def has_changed(self, new: Part, old: Part) -> bool:
+        if _is_rare(new) and _is_rare(old):  # one sample of each says nothing of its time
+            return bool(new.calls.sum() != old.calls.sum())
+        # Two windows of one run may differ by one in how often a periodic part falls into them.
+        expected = _is_active(old).mean() * len(new.calls)
+        if abs(_is_active(new).sum() - expected) > max(1, len(new.calls) / len(old.calls)):
+            return True
+        if _is_rare(new) or _is_rare(old):
+            return False
+        calls = _active(new, new.calls), _active(old, old.calls)
+        if _are_apart(*calls) and _median(calls[0]) != _median(calls[1]):
+            return True
+        on_host = [(new.host_us, old.host_us)]
+        if new.kind == 'phase':
+            on_host.append((new.total_us, old.total_us))
+        drift = float(np.clip(self.drift, 1 / MOST_DRIFT, MOST_DRIFT))
+        return any(
+            self._differs(_active(new, after), _active(old, before), HOST_RATIO, drift)
+            for after, before in on_host
+        ) or self._differs(
+            _active(new, new.device_us), _active(old, old.device_us), DEVICE_RATIO, 1.0
+        )
+
+    def _differs(self, new_us: Floats, old_us: Floats, ratio: float, drift: float) -> bool:
+        """Both as measured, and once the drift is allowed for."""
+        now = _median(new_us)
+        low, high = sorted((_median(old_us), _median(old_us) * drift))
+        is_slower = now > max(high * ratio, high + self.least_us)
+        is_faster = now < min(low / ratio, low - self.least_us)
+        return (is_slower or is_faster) and _are_apart(new_us, old_us)
