@@ -70,10 +70,15 @@ $(DEPS)/loaders/.ready: tests/conformance/requirements.txt | $(VENV)/.ready
 	$(BIN)/python -m pip install -q --no-deps --upgrade --target $(@D) -r $<
 	touch $@
 
+$(DEPS)/browser/.ready: tests/browser/requirements.txt | $(VENV)/.ready
+	$(BIN)/python -m pip install -q --no-deps --upgrade --target $(@D) -r $<
+	touch $@
+
 # A group whose tool is missing is skipped: see docs/architecture.md.
-test-slow: $(VENV)/.ready $(DEPS)/openmmlab/.ready $(DEPS)/xtuner/.ready $(DEPS)/loaders/.ready
+test-slow: $(VENV)/.ready $(foreach name,openmmlab xtuner loaders browser,$(DEPS)/$(name)/.ready)
 	$(BIN)/python -m pip install -q -c constraints.txt -e '.[transformers,s3,wandb,mlflow]' optuna datasets webdataset accelerate
-	RUNNER_PKG_LOADERS=$(abspath $(DEPS)/loaders) RUNNER_PKG_OPENMMLAB=$(abspath $(DEPS)/openmmlab) \
+	RUNNER_PKG_BROWSER=$(abspath $(DEPS)/browser) \
+	  RUNNER_PKG_LOADERS=$(abspath $(DEPS)/loaders) RUNNER_PKG_OPENMMLAB=$(abspath $(DEPS)/openmmlab) \
 	  $(BIN)/python -m pytest -q -rs -n 2 --dist worksteal -m 'slow and not cuda_build'
 
 $(CUDA_VENV)/.ready: setup.py tests/cuda_build/requirements.txt

@@ -46,7 +46,12 @@ MODELS = {
     'convnext_atto': (lambda: timm.create_model('convnext_atto'), _images(128)),
     'vit_tiny': (lambda: timm.create_model('vit_tiny_patch16_224', img_size=128), _images(128)),
     'bert': (lambda: _text('bert', 'SequenceClassification', **_SMALL), _tokens),
-    'gpt2': (lambda: _text('gpt2', 'CausalLM', n_embd=256, n_layer=4, n_head=4), _tokens),
+    'gpt2': (
+        lambda: _text(
+            'gpt2', 'CausalLM', n_embd=256, n_layer=4, n_head=4, bos_token_id=0, eos_token_id=0
+        ),
+        _tokens,
+    ),
     'llama': (lambda: _text('llama', 'CausalLM', **_SMALL), _tokens),
     't5': (lambda: _text('t5', 'Seq2SeqLM', d_model=256, d_ff=1024, num_layers=2), _tokens),
 }

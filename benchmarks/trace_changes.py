@@ -73,13 +73,13 @@ CASES = [
     ('vit_tiny', replace('blocks.5.mlp', wider), ('blocks.5.mlp', 'aten::mm', 'aten::addmm')),
     ('vit_tiny', unfused, ('aten::_scaled_dot', 'aten::bmm', 'aten::bernoulli_', 'blocks.')),
     ('bert', after('net.bert.embeddings', row_by_row), ('net.bert.embeddings',)),
-    ('gpt2', freeze('net.transformer'), ('aten::mm', 'net.lm_head')),
+    ('gpt2', freeze('net.transformer.h'), ('aten::mm',)),
     ('llama', after('net.model.norm', lambda x: x * torch.linalg.svdvals(x).amax().sign()),
      ('net.model.norm', 'aten::_linalg_svd')),
     ('efficientnet_b0', after('conv_stem', lambda x: x.double().sin().asin().float()),
      ('conv_stem',)),
     ('t5', after('net.lm_head', lambda x: x.cumsum(-1).diff(prepend=x[..., :1] * 0)),
-     ('net.lm_head',)),
+     ('net.lm_head', 'aten::cumsum')),
 ]  # fmt: skip
 
 
@@ -115,7 +115,7 @@ def main() -> int:
         print(
             f'{name:16}{pair.new_step_us / pair.old_step_us:5.2f}x  {first:32}'
             f'{"right" if first.startswith(expected) else "WRONG"}   same code: '
-            f'{[(c.name, round(c.old.own_us), round(c.new.own_us)) for c in same[:3]] or "no change"}',
+            f'{", ".join(change.name for change in same[:3]) or "no change"}',
             flush=True,
         )
     print(f'The right part comes first in {right} of {len(CASES)}.')

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import c_size_t, c_void_p
 
+import psutil
 import torch
 
 _libc = ctypes.CDLL(None) if platform.libc_ver()[0] == 'glibc' else None
@@ -55,3 +56,34 @@ def let_go_of(tensor: torch.Tensor) -> None:
     if _libc is not None and tensor.is_cpu and tensor.is_contiguous():
         start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
         _libc.madvise(c_void_p(start), c_size_t(tensor.nbytes), _MADV_PAGEOUT)
+
+
+class _HeapInfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in [
+            'arena',
+            'ordblks',
+            'smblks',
+            'hblks',
+            'hblkhd',
+            'usmblks',
+            'fsmblks',
+            'uordblks',
+            'fordblks',
+            'top',
+        ]
+    )
+
+
+def bytes_in_use() -> int:
+    """Without what was freed and only waits in the heap, which can be many of a step's tensors."""
+    if mallinfo := getattr(_libc, 'mallinfo2', None):
+        mallinfo.restype = _HeapInfo
+        info = mallinfo()
+        # Importing torch takes far more, unless another allocator stands in for glibc's.
+        if (used := int(info.uordblks + info.hblkhd)) > 16 << 20:
+            return used
+    return int(psutil.Process().memory_info().rss)

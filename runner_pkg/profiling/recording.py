@@ -8,15 +8,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch.autograd.profiler import record_function
 from torch.profiler import ProfilerAction as Action
 
+from runner_pkg.compat.heap import bytes_in_use
 from runner_pkg.distributed.device import has_accelerator
 from runner_pkg.errors import RunError
 from runner_pkg.profiling import owner, trace_file
 from runner_pkg.profiling.memory_watch import MemoryWatch
+from runner_pkg.profiling.page_faults import PageFaultWatch
 from runner_pkg.profiling.ranges import Ranges
 from runner_pkg.profiling.worker_tracks import WorkerTracks
 from runner_pkg.timer import Timeline
@@ -93,8 +94,8 @@ class Recording:
         self._span: Any = None
         self._ranges: Ranges | None = None
         self._memory: list[int] = []
-        self._process = psutil.Process()
         self._watch, self._workers = memory, WorkerTracks(self._records_soon)
+        self._faults: PageFaultWatch | None = None
         self._is_paused = False
 
     def __getattr__(self, name: str) -> Any:
@@ -110,8 +111,11 @@ class Recording:
 
     @property
     def full(self) -> bool:
-        """Whether this cycle has grown by its share of the cap. Its first step sets the base."""
-        return len(self._memory) > 1 and self._memory[-1] - self._memory[0] > self._max_bytes
+        """Whether this cycle has grown by its share of the cap.
+
+        Its first two steps set the base, since under accumulation one may end with no gradients.
+        """
+        return len(self._memory) > 2 and self._memory[2] - max(self._memory[:2]) > self._max_bytes
 
     def _records_soon(self, ahead: int) -> bool:
         steps = range(self.done, self.done + ahead + 2)
@@ -141,7 +145,7 @@ class Recording:
             self.cycle.steps += 1
             if self._watch:
                 self._watch.end_step()
-            self._memory = [*self._memory[:1], self._process.memory_info().rss]
+            self._memory = [*self._memory[:2], bytes_in_use()]
         self.done += 1
         upcoming = self._plan(self.done)
         if self._action == Action.RECORD_AND_SAVE or upcoming == Action.NONE:
@@ -196,6 +200,8 @@ class Recording:
             self.cycle.start_trace()
             self.cycle.first_step = self.first_step + self.done
             self._ranges = Ranges(self._timeline, self._model)
+            if set(self._options['activities']) == {torch.profiler.ProfilerActivity.CPU}:
+                self._faults = PageFaultWatch()
             self._memory = []
         self._action = action
         self.open_span()
@@ -227,7 +233,8 @@ class Recording:
                 self._ranges.close()
             self._ranges = None
             self._close_span()
-            cycle.additions = [self._watch.collect()] if self._watch else []
+            watches, self._faults = (self._faults, self._watch), None
+            cycle.additions = [watch.collect() for watch in watches if watch]
             with warnings.catch_warnings():
                 warnings.simplefilter('ignore')
                 if not recorded:  # one that is only prepared must start before it can stop

@@ -54,6 +54,7 @@ class Path(NamedTuple):
     frames: tuple[tuple[CodeType, int, bool], ...]
     call: str
     modules: frozenset[str]
+    classes: tuple[str, ...] = ()  # of each frame's `self`, from `path_below` alone
 
     def described(self) -> Site:
         frames = [source.frame_at(*each) for each in reversed(self.frames)]
@@ -169,17 +170,25 @@ def path_of(frame: FrameType | None) -> Path:
 
 
 def path_below(top: CodeType, frame: FrameType | None) -> Path:
-    """Every function of the user's and of libraries that `top` has called, without their lines."""
-    frames: list[tuple[CodeType, int, bool]] = []
+    """The functions of the user's and of libraries that `top` has called, without their lines.
+
+    Of the methods of one object, such as a transform, only the first that was called is kept.
+    """
+    found: list[tuple[CodeType, bool, object]] = []
     call = ''
     while frame is not None and frame.f_code is not top:
-        kind, name, _, code = _about(frame)
-        if kind in (_Kind.OWN, _Kind.LIBRARY):
-            frames.append((code, 0, kind is _Kind.OWN))
-        elif kind is _Kind.TOOL and not frames:
+        kind, name, module, code = _about(frame)
+        if module == 'runner_pkg.profiling':
+            found, call = [], "the diagnosis's own probes"
+        elif kind in (_Kind.OWN, _Kind.LIBRARY):
+            owner = frame.f_locals.get('self') if code.co_varnames[:1] == ('self',) else None
+            same = (n for n, (_, _, inner) in enumerate(found) if inner is owner is not None)
+            found[next(same, len(found)) :] = [(code, kind is _Kind.OWN, owner)]
+        elif kind is _Kind.TOOL and not found:
             call = name
         frame = frame.f_back
-    return Path(tuple(frames), call, frozenset())
+    classes = tuple('' if owner is None else type(owner).__name__ for _, _, owner in found)
+    return Path(tuple((code, 0, is_own) for code, is_own, _ in found), call, frozenset(), classes)
 
 
 def is_tool(frame: FrameType) -> bool:

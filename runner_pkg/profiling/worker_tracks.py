@@ -91,11 +91,11 @@ def _load_batch(number: int, path: str, fetch: Callable[[], Any]) -> Any:
 
 
 def _functions_of(stack: Path) -> list[_Function]:
-    functions = [
-        (source.function_of(code), encodable(f'{code.co_filename}:{code.co_firstlineno}'))
-        for code, _, _ in reversed(stack.frames)
-    ]
-    # A comprehension has the name of the function around it.
+    functions = []
+    for (code, _, _), owner in zip(reversed(stack.frames), reversed(stack.classes), strict=True):
+        name = f'{owner}.{code.co_name}' if owner else source.function_of(code)
+        functions.append((name, encodable(f'{code.co_filename}:{code.co_firstlineno}')))
+    # A comprehension has the name of the function around it, if that is no inherited method.
     distinct = [next(same) for _, same in groupby(functions, key=lambda function: function[0])]
     return [*distinct, *([(stack.call, '')] if stack.call else [])][:MAX_DEPTH]
 
@@ -189,8 +189,9 @@ def _add_tracks(batches: list[_Batch], taken_ns: dict[int, int], export: Export)
                 export.add_range(start_ns, stop_ns, **track, name=function, args=args)
         if step:
             flow: Event = {'cat': LOADER_WORKER, 'name': 'batch', 'id': first_flow + batch.number}
-            export.add(end_ns - _MARGIN_NS // 2, **(track | flow), ph='s')
-            export.add(taken_ns[batch.number], **flow, **export.track_of(step), ph='f', bp='e')
+            # A viewer draws it from the batch's range to the next range that begins in the step.
+            export.add(batch.start_ns + _MARGIN_NS // 2, **(track | flow), ph='s')
+            export.add(taken_ns[batch.number], **flow, **export.track_of(step), ph='f')
     for pid, worker in workers.items():
         about = {'ph': 'M', 'pid': pid, 'tid': pid}
         for what in ('process', 'thread'):

@@ -22,6 +22,7 @@ from runner_pkg.hooks import CProfileHook, ProfilerHook, profiler_hook
 from runner_pkg.profiling.trace_file import polish
 from runner_pkg.testing import RunnerTestCase
 from tests import kit
+from tests.traces import assert_nests
 
 
 def read(path):
@@ -71,6 +72,8 @@ def test_each_trace_holds_exactly_the_steps_asked_for(tmp_path, arguments, windo
     assert [names(path).count('aten::linear') for path in hook.saved] == [
         2 * len(w) for w in windows
     ]
+    for path in hook.saved:
+        assert_nests(read(path)['traceEvents'])
     assert ('at its cap max_steps' in kit.log_of(runner)) == ('max_steps' in arguments)
     assert 'Self CPU time total' in kit.log_of(runner)
 
@@ -384,12 +387,5 @@ def test_with_stacks_every_event_nests_and_the_stacks_can_be_exported(tmp_path):
         json_trace_path=trace,
         on_trace_ready=lambda cycle: cycle.export_stacks(str(stacks)),
     )
-    events = [event for event in read(trace)['traceEvents'] if event['ph'] == 'X']
-    thread = next(event['tid'] for event in events if event['name'] == 'forward')
-    spans = [(round(e['ts'] * 1e3), round(e['dur'] * 1e3)) for e in events if e['tid'] == thread]
-    ends = []
-    for start, length in sorted(spans, key=lambda span: (span[0], -span[1])):
-        ends = [end for end in ends if end > start + 2]  # times are rounded to nanoseconds
-        assert not ends or start + length <= ends[-1] + 2
-        ends.append(start + length)
+    assert_nests(read(trace)['traceEvents'])
     assert steps_in(trace) == [1, 2] and 'forward' in stacks.read_text()

@@ -56,6 +56,7 @@ def sections_of(trace: Trace, name: str, max_rows: int) -> list[Html]:
         [part for part in parts if part.kind == kind]
         for kind in ('phase', 'operator', 'kernel', 'layer')
     )
+    phases.sort(key=lambda part: -part.total_us.sum())
     about = note(' '.join([f'From {name}. Times and calls are means for a step.', *trace.notes]))
     no_layers = 'Not recorded. Use ProfilerHook with with_modules=True, or torch with with_stack.'
     in_layers = 'Own time is without child layers, and with the backward of its operators.'
@@ -136,7 +137,7 @@ def _parts(title: str, parts: list[Part], max_rows: int) -> list[Html]:
     if not parts:
         return [note('The trace has none.')]
     on_device = any(part.device_us.any() for part in parts)
-    most_us = float(parts[0].own_us.mean()) or 1
+    most_us = max(float(part.own_us.mean()) for part in parts) or 1
     rows = (
         [
             name_cell(part.name),
@@ -155,7 +156,8 @@ def _parts(title: str, parts: list[Part], max_rows: int) -> list[Html]:
         for part in parts[:max_rows]
     )
     own = ['Own, on the device', 'Own, on the host'] if on_device else ['Own time']
-    table = sortable((title, '', *own, 'With all inside', 'Calls'), rows)
+    whole = 'Forward, with children' if title == 'Layer' else 'With all inside'
+    table = sortable((title, '', *own, whole, 'Calls'), rows)
     return [table, *_left_out(parts, max_rows)]
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from runner_pkg.analysis.traces.call_tree import layers_in
 from runner_pkg.analysis.traces.kinds import DEVICE, Kind
 from runner_pkg.analysis.traces.parts import Floats, Part, PartKind, parts_of, steps_of
+from runner_pkg.analysis.traces.text import format_time
 from runner_pkg.analysis.traces.trace import Trace
 
 # A time has changed if it differs by this share of a step, and by one of the ratios below. The
@@ -62,6 +63,12 @@ def compare(new: Trace, old: Trace) -> tuple[Pair, list[Change]]:
         [(part, olds[key]) for key, part in news.items() if key in olds and key[0] == 'operator']
     )
     judge = _Judge(LEAST_SHARE * max(new_us, old_us), drift)
+    new_faults_us, old_faults_us = _in_faults_us(new), _in_faults_us(old)
+    if new.faults.size and old.faults.size and abs(new_faults_us - old_faults_us) > judge.least_us:
+        notes.append(
+            f'Page faults take {format_time(old_faults_us)} -> {format_time(new_faults_us)} of CPU '
+            'time in a step. They differ from run to run, and do not count as a change.'
+        )
     changes = []
     for kind, name in {**news, **olds}:
         after, before = news.get((kind, name)), olds.get((kind, name))
@@ -78,6 +85,11 @@ def compare(new: Trace, old: Trace) -> tuple[Pair, list[Change]]:
             was, now = _figures(before), _figures(after)
             changes.append(Change(kind, name, now.own_us - was.own_us, was, now, new.rank))
     return Pair(str(old.path), str(new.path), new.rank, old_us, new_us, drift, notes), changes
+
+
+def _in_faults_us(trace: Trace) -> float:
+    steps = steps_of(trace)
+    return _median(trace.in_faults_ns(steps.start_ns, steps.end_ns) / 1000)
 
 
 def _layer_style(trace: Trace) -> set[int]:
@@ -161,24 +173,26 @@ class _Judge:
             return True
         if _is_rare(new) or _is_rare(old):
             return False
-        calls = _active(new, new.calls), _active(old, old.calls)
-        if _are_apart(*calls) and _median(calls[0]) != _median(calls[1]):
-            return True
-        on_host = [(new.host_us, old.host_us)]
-        if new.kind == 'phase':
-            on_host.append((new.total_us, old.total_us))
+        for after, before in ((new.calls, old.calls), (new.operators, old.operators)):
+            after, before = _active(new, after), _active(old, before)
+            if _are_apart(after, before) and _median(after) != _median(before):
+                return True
         drift = float(np.clip(self.drift, 1 / MOST_DRIFT, MOST_DRIFT))
-        return any(
-            self._differs(_active(new, after), _active(old, before), HOST_RATIO, drift)
-            for after, before in on_host
-        ) or self._differs(
-            _active(new, new.device_us), _active(old, old.device_us), DEVICE_RATIO, 1.0
-        )
+        return self._is_slower(new, old, drift) or self._is_slower(old, new, 1 / drift)
 
-    def _differs(self, new_us: Floats, old_us: Floats, ratio: float, drift: float) -> bool:
-        """Both as measured, and once the drift is allowed for."""
-        now = _median(new_us)
-        low, high = sorted((_median(old_us), _median(old_us) * drift))
-        is_slower = now > max(high * ratio, high + self.least_us)
-        is_faster = now < min(low / ratio, low - self.least_us)
-        return (is_slower or is_faster) and _are_apart(new_us, old_us)
+    def _is_slower(self, part: Part, other: Part, drift: float) -> bool:
+        """Even without its page faults, and both with and without the drift."""
+        measures = [
+            (part.host_us - part.faults_us, other.host_us, HOST_RATIO, max(drift, 1)),
+            (part.device_us, other.device_us, DEVICE_RATIO, 1),
+        ]
+        if part.kind == 'phase':
+            without_us = part.total_us - part.total_faults_us
+            measures.append((without_us, other.total_us, HOST_RATIO, max(drift, 1)))
+        for own_us, others_us, ratio, allowance in measures:
+            own_us, others_us = _active(part, own_us), _active(other, others_us)
+            expected_us = _median(others_us) * allowance
+            bar_us = max(expected_us * ratio, expected_us + self.least_us)
+            if _median(own_us) > bar_us and _are_apart(own_us, others_us):
+                return True
+        return False

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import orjson
 
+from runner_pkg.analysis.traces.intervals import covered_by
 from runner_pkg.analysis.traces.kinds import Kind
 from runner_pkg.analysis.traces.reader import exact_ns
 from runner_pkg.analysis.traces.scanner import MERGED_START, Scanner
@@ -47,15 +48,20 @@ class Clock:
 def recorded(trace: Trace) -> Recorded:
     """Of a trace that was read with its origins. A kernel is in the step that launched it."""
     is_collective = trace.of_kind(Kind.COMMUNICATION) | trace.ranges('gloo:')
-    events = np.flatnonzero(is_collective & trace.named(lambda n: bool(_NEEDS_ALL.search(n))))
+    events = np.flatnonzero(is_collective)
     events = events[np.argsort(trace.start_ns[events], kind='stable')]
     steps = ['', *map(trace.name_of, trace.steps)]
     calls = trace.of_kind(Kind.RUNTIME) & (trace.launch > 0)
     launched_ns = dict(zip(trace.launch[calls].tolist(), trace.start_ns[calls], strict=True))
-    issued_ns = [launched_ns.get(int(trace.launch[at]), trace.start_ns[at]) for at in events]
-    begun = np.searchsorted(trace.start_ns[trace.steps], np.array(issued_ns, np.int64), 'right')
+    issued = [launched_ns.get(int(trace.launch[at]), trace.start_ns[at]) for at in events]
+    issued_ns = np.array(issued, dtype=np.int64)
+    begun = np.searchsorted(trace.start_ns[trace.steps], issued_ns, side='right')
+    # NCCL's kernel for an all-to-all is named as that of a send.
+    in_all_to_all = covered_by(trace, trace.ranges('nccl:all_to_all'))
+    needs_all = trace.named(lambda name: bool(_NEEDS_ALL.search(name)))[events]
+    needs_all |= in_all_to_all.within_ns(issued_ns, issued_ns + 1) > 0
     groups: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
-    for event, step in zip(events.tolist(), begun.tolist(), strict=True):
+    for event, step in zip(events[needs_all].tolist(), begun[needs_all].tolist(), strict=True):
         groups[steps[step], trace.name_of(event)].append(event)
     base_ns = trace.base_ns
     collectives = {

@@ -1,6 +1,6 @@
 """The time and the calls of each phase, layer, operator and kernel, step by step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,7 +17,7 @@ from runner_pkg.analysis.traces.trace import LOADER_PREFIX, STEP_PREFIX, Ints, M
 PartKind = Literal['phase', 'layer', 'operator', 'kernel']
 Floats = NDArray[np.float64]
 
-BETWEEN_RANGES = 'outside any range'
+WHOLE_STEP = 'the whole step'
 WAITING = 'waiting for the device'
 
 
@@ -28,14 +28,19 @@ class Part:
     `host_us` and `device_us` are the part's own time. A phase's leaves out the ranges, layers and
     operators inside it. A layer's leaves out its child layers, and takes in its operators, in
     forward and in backward. `total_us` is the length of its events, with all inside them.
+    `faults_us` and `total_faults_us` are the most that page faults can have added to `host_us` and
+    to `total_us`.
     """
 
     kind: PartKind
     name: str
     calls: Floats
+    operators: Floats  # the number of them in its own time
     host_us: Floats
     device_us: Floats
     total_us: Floats
+    faults_us: Floats
+    total_faults_us: Floats
 
     @property
     def own_us(self) -> Floats:
@@ -81,6 +86,8 @@ def parts_of(trace: Trace, *, with_layers: bool = True) -> list[Part]:
     step = steps.at(trace.start_ns[event])
     length_ns = trace.end_ns[event] - trace.start_ns[event]
     own_ns = _own_ns(tree, is_phase, is_wait)
+    faults_ns = trace.in_faults_ns(trace.start_ns[event], trace.end_ns[event])
+    own_faults_ns = _outside_children(tree, faults_ns).clip(0, own_ns)
 
     kernels = np.flatnonzero(trace.of_kind(*DEVICE))
     kernel_ns = trace.end_ns[kernels] - trace.start_ns[kernels]
@@ -115,15 +122,22 @@ def parts_of(trace: Trace, *, with_layers: bool = True) -> list[Part]:
         if kind == 'phase':
             label[is_wait] = tally.waiting
         counted = (owner == nodes) & is_call
-        parts += tally.parts(kind, label, step, counted, host_ns, device_ns, length_ns * counted)
-    columns = np.ones(len(kernels), dtype=bool), kernel_ns * 0, kernel_ns, kernel_ns
-    return [*parts, *tally.parts('kernel', trace.name[kernels], kernel_step, *columns)]
+        times_ns = host_ns, device_ns, length_ns * counted, own_faults_ns, faults_ns * counted
+        parts += tally.parts(kind, label, step, (counted, is_operator), times_ns)
+    none = kernel_ns * 0
+    counts, times_ns = (none == 0, none > 0), (none, kernel_ns, kernel_ns, none, none)
+    return [*parts, *tally.parts('kernel', trace.name[kernels], kernel_step, counts, times_ns)]
 
 
 def _label(name: str) -> str:
     if name.startswith(STEP_PREFIX):
-        return BETWEEN_RANGES
+        return WHOLE_STEP
     return name.removeprefix('module: ').removeprefix('nn.Module: ')
+
+
+def _outside_children(tree: CallTree, values: Ints) -> Ints:
+    result: Ints = values - sum_by(tree.parent + 1, values, len(values) + 1)[1:]
+    return result
 
 
 def _own_ns(tree: CallTree, is_phase: Mask, is_wait: Mask) -> Ints:
@@ -134,16 +148,11 @@ def _own_ns(tree: CallTree, is_phase: Mask, is_wait: Mask) -> Ints:
     """
     trace, event = tree.trace, tree.event
     start_ns, end_ns, thread = trace.start_ns[event], trace.end_ns[event], trace.thread[event]
-
-    def outside_children(values: Ints) -> Ints:
-        result: Ints = values - sum_by(tree.parent + 1, values, len(event) + 1)[1:]
-        return result
-
-    own_ns = outside_children(end_ns - start_ns)
+    own_ns = _outside_children(tree, end_ns - start_ns)
     own_ns -= covered_by(trace, trace.of_kind(*DEVICE)).within_ns(start_ns, end_ns) * is_wait
     for number in np.unique(thread[is_phase]):
         elsewhere = covered_by(trace, (trace.sequence < 0) & (trace.thread != number))
-        waited_ns = outside_children(elsewhere.within_ns(start_ns, end_ns))
+        waited_ns = _outside_children(tree, elsewhere.within_ns(start_ns, end_ns))
         own_ns -= waited_ns * (is_phase & (thread == number))
     return np.maximum(own_ns, 0)
 
@@ -158,12 +167,17 @@ class _Tally:
         self._same = np.array([first[label] for label in self._labels])
 
     def parts(
-        self, kind: PartKind, label: Ints, step: Ints, calls: Mask, *times_ns: Ints
+        self,
+        kind: PartKind,
+        label: Ints,
+        step: Ints,
+        counts: Sequence[Mask],
+        times_ns: Sequence[Ints],
     ) -> Iterator[Part]:
         kept = (label != NONE) & (step != NONE)
         used, row = np.unique(self._same[label[kept]], return_inverse=True)
         cell, cells = row * self._steps + step[kept], len(used) * self._steps
-        columns = [calls[kept] * 1.0, *(time_ns[kept] / 1000 for time_ns in times_ns)]
+        columns = [count[kept] * 1.0 for count in counts] + [ns[kept] / 1000 for ns in times_ns]
         sums = [np.bincount(cell, column, cells).astype(float) for column in columns]
         for number, name in enumerate(used.tolist()):
             own = slice(number * self._steps, (number + 1) * self._steps)

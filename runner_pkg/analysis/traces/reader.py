@@ -12,7 +12,17 @@ import numpy as np
 from runner_pkg.analysis.traces.kinds import NPU_TASK, classify, is_unknown
 from runner_pkg.analysis.traces.scanner import Scanner
 from runner_pkg.analysis.traces.source import NotATraceError
-from runner_pkg.analysis.traces.trace import CENSUS, CPU, Census, Ints, Memory, NamedTensor, Trace
+from runner_pkg.analysis.traces.trace import (
+    CENSUS,
+    CPU,
+    FAULT_TIME,
+    PAGE_FAULTS,
+    Census,
+    Ints,
+    Memory,
+    NamedTensor,
+    Trace,
+)
 from runner_pkg.errors import a_few
 
 Event = dict[str, Any]
@@ -69,6 +79,7 @@ class _Columns:
         self._processes: dict[str, str] = {}
         self._launches, self._lines = _Numbering({'None': 0}), _Numbering({'': 0})
         self._memory: list[tuple[int, ...]] = []
+        self._faults: list[tuple[int, int]] = []
         self._tensors: list[NamedTensor] = []
 
     def add(self, batch: list[Any]) -> None:
@@ -86,6 +97,8 @@ class _Columns:
                     self._add_census(event)
         if self._with_details and 'i' in phases:
             self._add_memory(event for event in batch if event.get('name') == '[memory]')
+        if self._with_origins and 'C' in phases:
+            self._add_faults(event for event in batch if event.get('name') == PAGE_FAULTS)
         spans = [event for event, phase in zip(batch, phases, strict=True) if phase == 'X']
         if spans:
             try:
@@ -148,6 +161,13 @@ class _Columns:
             except _BAD_VALUE:
                 self.dropped += 1
 
+    def _add_faults(self, events: Iterable[Event]) -> None:
+        for event in events:
+            try:
+                self._faults.append((exact_ns(event['ts']), exact_ns(_args(event)[FAULT_TIME])))
+            except _BAD_VALUE:
+                self.dropped += 1
+
     def _add_census(self, event: Event) -> None:
         try:
             self._tensors += msgspec.convert(_args(event), Census).tensors
@@ -199,6 +219,7 @@ class _Columns:
             lines=list(map(str, self._lines)),
             memory=Memory(*memory),
             tensors=self._tensors,
+            faults=np.array(sorted(self._faults), dtype=np.int64).reshape(-1, 2).T,
             base_ns=scanner.base_ns(),
         )
 

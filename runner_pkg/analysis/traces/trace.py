@@ -17,6 +17,7 @@ Mask = NDArray[np.bool_]
 STEP_PREFIX = 'ProfilerStep#'
 LAYER_PREFIXES = ('module: ', 'nn.Module: ')  # ours, and those of torch's `with_stack`
 LOADER_PREFIX = 'enumerate(DataLoader)#'
+PAGE_FAULTS, FAULT_TIME = 'page faults', 'CPU time so far (us)'  # a counter of ours
 LOAD_BATCH = 'load_batch'
 CPU = -1  # in place of a device's number
 
@@ -97,6 +98,7 @@ class Trace:
     lines: list[str]
     memory: Memory
     tensors: list[NamedTensor]
+    faults: Ints  # two rows: moments, and the time in page faults until each
     base_ns: int  # the Unix time at which the trace's clock is 0
     had_device: bool = False  # by the file's header, or by events of an unknown kind
 
@@ -128,3 +130,11 @@ class Trace:
 
     def name_of(self, event: int) -> str:
         return self.names[int(self.name[event])]
+
+    def in_faults_ns(self, start_ns: Ints, end_ns: Ints) -> Ints:
+        """The CPU time of all threads in page faults between each start and its end."""
+        if not self.faults.size:
+            return start_ns * 0
+        before, after = (np.interp(time_ns, *self.faults) for time_ns in (start_ns, end_ns))
+        result: Ints = (after - before).astype(np.int64)
+        return result
