@@ -96,4 +96,9 @@ def _about_the_clock(clock: merge.Clock) -> str:
             f"Rank {clock.rank}'s clock is moved by {clock.shift_us / 1e3:+,.3f}ms, so that its "
             f"{clock.collectives} collectives end with the lowest rank's."
         )
+    if clock.overlapping < clock.collectives:
+        return (
+            f"Rank {clock.rank} keeps its machine's clock. Only {clock.overlapping} of its "
+            f"{clock.collectives} collectives overlap the lowest rank's, and no shift mends that."
+        )
     return ''

@@ -180,12 +180,15 @@ def _kernels(trace: Trace, kernels: list[Part], max_rows: int) -> list[Html]:
 
 def _memory(trace: Trace, steps: Steps, max_rows: int) -> list[Html]:
     parts = []
-    for usage in memory.memory_usage(trace):
+    usages = memory.memory_usage(trace)
+    for usage in usages:
         peak = usage.peak
         in_step = f', in {peak.step}' if peak.step else ''
         parts.append(
             tag('h3', f'On {peak.device}: a peak of {format_size(peak.size_bytes)}{in_step}')
         )
+        if peak.size_bytes < usages[0].peak.size_bytes / 1000:
+            continue
         if trace.tensors:
             sizes = (f'{role} {format_size(size)}' for role, size in peak.by_role.items() if size)
             parts.append(tag('p', f'It holds {", ".join(sizes)}.'))

@@ -37,12 +37,16 @@ class Recorded:
 
 @dataclass(frozen=True)
 class Clock:
-    """`shift_us` is added to a trace's times. It was checked against that many `collectives`."""
+    """`shift_us` is added to a trace's times.
+
+    It has that many `collectives` in common with the lowest rank, of which some are `overlapping`.
+    """
 
     file: str
     rank: int
     shift_us: float
     collectives: int
+    overlapping: int
 
 
 def recorded(trace: Trace) -> Recorded:
@@ -56,13 +60,16 @@ def recorded(trace: Trace) -> Recorded:
     issued = [launched_ns.get(int(trace.launch[at]), trace.start_ns[at]) for at in events]
     issued_ns = np.array(issued, dtype=np.int64)
     begun = np.searchsorted(trace.start_ns[trace.steps], issued_ns, side='right')
-    # NCCL's kernel for an all-to-all is named as that of a send.
-    in_all_to_all = covered_by(trace, trace.ranges('nccl:all_to_all'))
-    needs_all = trace.named(lambda name: bool(_NEEDS_ALL.search(name)))[events]
-    needs_all |= in_all_to_all.within_ns(issued_ns, issued_ns + 1) > 0
+    # NCCL's kernel may be named as that of a send, whatever the range around its launch says.
+    names = [trace.name_of(event) for event in events]
+    for name in (name for name in trace.names if name.startswith('nccl:')):
+        ranges = covered_by(trace, trace.ranges(name) & trace.named(name.__eq__))
+        for position in np.flatnonzero(ranges.within_ns(issued_ns, issued_ns + 1)):
+            names[position] = name
     groups: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
-    for event, step in zip(events[needs_all].tolist(), begun[needs_all].tolist(), strict=True):
-        groups[steps[step], trace.name_of(event)].append(event)
+    for event, step, name in zip(events.tolist(), begun.tolist(), names, strict=True):
+        if _NEEDS_ALL.search(name):
+            groups[steps[step], name].append(event)
     base_ns = trace.base_ns
     collectives = {
         key: (trace.start_ns[same] + base_ns, trace.end_ns[same] + base_ns)
@@ -83,10 +90,11 @@ def _matched(trace: Recorded, reference: Recorded) -> Ints:
     return np.concatenate([np.zeros((4, 0), dtype=np.int64), *pairs], axis=1)
 
 
-def _shift_ns(matched: Ints) -> int:
+def _clock(file: str, rank: int, matched: Ints) -> Clock:
     """A collective is under way on both ranks at some moment, and ends on both at about the same.
 
-    The machines' own clocks stand, unless moving the ends together makes more of them overlap.
+    The machines' own clocks stand, unless nearly all ends differ by the same time, and removing
+    that makes more collectives overlap. The ends of other groups' collectives do not agree so.
     """
     start_ns, end_ns, other_start_ns, other_end_ns = matched
 
@@ -94,8 +102,14 @@ def _shift_ns(matched: Ints) -> int:
         has_begun = start_ns + shift_ns <= other_end_ns
         return int((has_begun & (other_start_ns <= end_ns + shift_ns)).sum())
 
-    together_ns = int(np.median(other_end_ns - end_ns)) if len(end_ns) else 0
-    return max((0, together_ns), key=overlapping)
+    shift_ns = 0
+    if len(end_ns) > 1:
+        apart_ns = other_end_ns - end_ns
+        usual_ns = int(np.median(apart_ns))
+        agreeing = (np.abs(apart_ns - usual_ns) <= abs(usual_ns) / 2).sum()
+        if min(agreeing, overlapping(usual_ns)) >= 0.75 * len(end_ns):
+            shift_ns = max((0, usual_ns), key=overlapping)
+    return Clock(file, rank, shift_ns / 1000, len(end_ns), overlapping(shift_ns))
 
 
 def clocks_of(traces: Sequence[Recorded]) -> list[Clock]:
@@ -109,7 +123,7 @@ def clocks_of(traces: Sequence[Recorded]) -> list[Clock]:
         nearest_first = sorted(references, key=lambda other: abs(other.first_ns - trace.first_ns))
         candidates = [_matched(trace, other) for other in nearest_first]
         matched = next((pairs for pairs in candidates if pairs.size), candidates[0])
-        clocks.append(Clock(str(trace.path), rank, _shift_ns(matched) / 1000, matched.shape[1]))
+        clocks.append(_clock(str(trace.path), rank, matched))
     return clocks
 
 

@@ -60,3 +60,11 @@ def test_a_merged_file_is_not_taken_for_a_rank_and_no_other_file_is_replaced(tmp
         assert main(['analyze', str(tmp_path), flag, str(tmp_path / 'rank0.json')]) == 2
         assert 'rank0.json exists' in capsys.readouterr().err
     assert (tmp_path / 'rank0.json').read_bytes() == before
+
+
+def test_collectives_that_are_not_the_same_ones_move_no_clock(tmp_path, capsys):
+    for rank, starts_us in enumerate([(0, 100, 200, 300), (50, 280, 410, 900)]):
+        events = [span('gloo:all_reduce', start_us, 20) for start_us in starts_us]
+        write(tmp_path / f'{rank}.json', events, distributedInfo={'rank': rank})
+    merge(tmp_path)
+    assert 'Only 0 of its 4 collectives overlap' in capsys.readouterr().out

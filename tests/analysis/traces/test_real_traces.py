@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from runner_pkg.analysis.traces.analyze import analyze
+from runner_pkg.analysis.traces.analyze import analyze, traces_in
+from runner_pkg.analysis.traces.merge import clocks_of, recorded
 
 TRACES = Path(__file__).resolve().parents[4] / 'shared' / 'traces'
 if not TRACES.is_dir():
@@ -52,3 +53,9 @@ def test_the_gain_from_loader_workers_is_near_the_real_one():
     (finding,) = analysis_of(Path('v100_resnet50_workers0')).findings
     assert finding.speedup == pytest.approx(before / after, rel=0.1)
     assert finding.speedup_range[0] < before / after < finding.speedup_range[1]
+
+
+def test_two_ranks_of_one_machine_keep_its_clock_though_some_of_their_events_are_missing():
+    traces = traces_in(TRACES / 'nccl_2ranks_of_128', [], origins=True)
+    clocks = clocks_of(list(map(recorded, traces)))
+    assert clocks[1].shift_us == 0 and clocks[1].collectives > 0
