@@ -8,7 +8,7 @@ DEMO := work_dirs/demo
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-sim test-gpu has-gpu gpu-tests gpu-benchmark test-cuda-build lint
+.PHONY: demo test test-slow test-sim test-gpu has-gpu gpu-tests gpu-benchmark test-cuda-build lint docs reference
 
 $(VENV)/.ready: setup.py constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -38,7 +38,7 @@ test: $(VENV)/.ready
 test-sim: $(VENV)/.ready
 	RUNNER_PKG_TEST_DEVICE=sim $(BIN)/python -m pytest -q tests/device
 
-# With the Python in hand, since they install nothing: see docs/gpu.md.
+# With the Python in hand, since they install nothing: see docs/reference/gpu.md.
 test-gpu: has-gpu
 	$(MAKE) -k gpu-tests gpu-benchmark
 
@@ -58,6 +58,15 @@ lint: $(VENV)/.ready
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
 
+# The pages of docs/reference/ that come from the code.
+reference: $(VENV)/.ready
+	$(BIN)/python tools/reference.py
+
+# A broken link is a warning, and any warning fails the build.
+docs: $(VENV)/.ready
+	$(BIN)/python -m pip install -q -c constraints.txt -e '.[docs]'
+	$(BIN)/sphinx-build -q -E -W --keep-going docs build/docs
+
 $(DEPS)/openmmlab/.ready: tests/openmmlab/requirements.txt | $(VENV)/.ready
 	$(BIN)/python -m pip install -q --no-deps --upgrade --target $(@D) -r $<
 	touch $@
@@ -74,9 +83,9 @@ $(DEPS)/browser/.ready: tests/browser/requirements.txt | $(VENV)/.ready
 	$(BIN)/python -m pip install -q --no-deps --upgrade --target $(@D) -r $<
 	touch $@
 
-# A group whose tool is missing is skipped: see docs/architecture.md.
+# A group whose tool is missing is skipped: see CONTRIBUTING.md.
 test-slow: $(VENV)/.ready $(foreach name,openmmlab xtuner loaders browser,$(DEPS)/$(name)/.ready)
-	$(BIN)/python -m pip install -q -c constraints.txt -e '.[transformers,s3,wandb,mlflow]' optuna datasets webdataset accelerate
+	$(BIN)/python -m pip install -q -c constraints.txt -e '.[transformers,s3,wandb,mlflow]' optuna datasets webdataset accelerate hydra-core
 	RUNNER_PKG_BROWSER=$(abspath $(DEPS)/browser) \
 	  RUNNER_PKG_LOADERS=$(abspath $(DEPS)/loaders) RUNNER_PKG_OPENMMLAB=$(abspath $(DEPS)/openmmlab) \
 	  $(BIN)/python -m pytest -q -rs -n 2 --dist worksteal -m 'slow and not cuda_build'

@@ -42,6 +42,7 @@ setup(
         's3': ['s3fs>=2024.6'],
         'timm': ['timm>=1.0', 'torchvision>=0.21'],
         'bench': ['mlflow-skinny', 'pytorch-ignite', 'lightning'],
+        'docs': ['sphinx>=8', 'myst-parser>=4', 'furo'],
         'dev': [
             'pytest>=8',
             'pytest-xdist',

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from runner_pkg.profiling.scripts.session import diagnose
     from runner_pkg.runner import Runner
 
-__version__ = '0.1.0'
+__version__ = '0.2.0'
 __all__ = ['ConfigError', 'Runner', 'diagnose', 'load_config']
 
 _HOMES = {

@@ -74,40 +74,72 @@ class Runner(LoggingAPI, MMEngineAPI):
     """Trains, validates and tests one model.
 
     Each argument is a top-level key of a config, and `cfg` supplies those that are not given. An
-    object may stand for any `dict(type=...)`. docs/configs.md has each key's options.
+    object may stand for any `dict(type=...)`.
 
     Args:
         model: The `nn.Module` to train.
-        work_dir: Where checkpoints and logs go.
-        train_dataloader, val_dataloader, test_dataloader, predict_dataloader: Any iterable of
-            batches, or a dict of `DataLoader`'s arguments.
-        train_cfg: `dict(max_epochs=...)` or `dict(max_iters=...)`, and when to validate.
-        val_cfg, test_cfg: The evaluation loops, if they are not the usual ones.
-        val_evaluator, test_evaluator: A metric, or a list of them.
         loss: A function of the model's output and the target, unless the model returns its loss.
-        optim_wrapper: An optimizer, or `dict(optimizer=..., accumulative_counts=..., ...)`.
+        work_dir: Where checkpoints and logs go. The default is `work_dirs/<config name>`.
+        train_dataloader, val_dataloader, test_dataloader, predict_dataloader: Any iterable of
+            batches, or a dict of `DataLoader`'s arguments with a `dataset`. Validation and tests
+            may have several sets, by name.
+        train_cfg: `max_epochs` or `max_iters`; and `val_interval` (1 epoch or 1,000 steps),
+            `val_begin` and `dynamic_intervals`.
+        val_cfg, test_cfg: The evaluation loops, if they are not the usual ones. They take `fp16`.
+        val_evaluator, test_evaluator: A metric, a function of the predictions and the targets, or a
+            list of those.
+        optim_wrapper: An optimizer, or a dict with `optimizer`, `accumulative_counts`, `clip_grad`
+            and `paramwise_cfg`. `type='AmpOptimWrapper'` turns on mixed precision.
         param_scheduler: Schedulers of torch, transformers or mmengine.
-        auto_scale_lr: Scales the rate by the batch size of all ranks.
+        auto_scale_lr: Scales the learning rate by the batch size of all ranks.
         train_loss: Whether the loss's parameters train, where that is not clear.
+        custom_step: A `Step` class or a function `(step, batch)`, in place of the usual training
+            step.
         eval_step: A function `(step, batch)` that returns a dict with any of `loss`, `pred` and
             `target`, in place of the model's `forward` in `val`, `test` and `predict`.
         hparams: Your own settings, for `run.json`, trackers and `runner-pkg runs`.
-        custom_step: A `Step` class or a function, in place of the usual training step.
-        default_hooks, custom_hooks: Changes to the six usual hooks, and further hooks.
-        load_from, load_keys: Weights to start from, and their keys to `rename` or `skip`.
+        default_hooks: Changes one of the six hooks that every run has, or removes it with None.
+        custom_hooks: Further hooks.
+        load_from: A file, a folder or a URL with the weights to start from.
+        load_keys: Keys of that file to `rename` or to `skip`.
+        freeze: Paths of layers or parameters that do not train, with shell wildcards.
         resume: True for the newest checkpoint in `work_dir`, or the path of one.
-        resume_data: How a resume finds its place in the data, and whether it checks them.
-        trust_checkpoint, save_frozen: Whether files may run code, and hold frozen weights.
-        freeze: Paths of layers or parameters that do not train.
-        device, compile, channels_last, activation_checkpointing, efficient_conv_bn_eval,
-            micro_batch_size: Where and how the model runs.
-        launcher, fsdp, sync_bn, find_unused_parameters, model_wrapper_cfg: For many processes.
-        max_time, requeue, watchdog: When to stop, and what to do about a hang.
-        check_finite, skip_bad, skip, explain: What to do about NaNs and bad samples.
+        resume_data: How a resume finds its place in the data: 'exact', 'state_dict' or 'new_pass'.
+        trust_checkpoint: Opens files that need full unpickling, and so may run code.
+        save_frozen: False leaves the frozen weights out of checkpoints.
+        device: By default CUDA, an NPU, MPS or the CPU, as mmengine chooses.
+        compile: True, or the arguments of `torch.compile`.
+        channels_last: Keeps the model's tensors in that memory format.
+        activation_checkpointing: Paths of layers whose activations backward computes again.
+        efficient_conv_bn_eval: Paths of modules in which a convolution and its frozen BatchNorm run
+            as one.
+        micro_batch_size: Takes each batch in pieces of this size, or with 'auto' of a size that
+            fits.
+        launcher: How the ranks were started. torchrun is detected.
+        fsdp: Shards the model among the ranks.
+        sync_bn: BatchNorm takes its statistics from the batches of all ranks.
+        find_unused_parameters: For DDP, if the loss leaves some parameters out.
+        model_wrapper_cfg: The `type` and the arguments of the DDP wrapper.
+        max_time: Saves and stops after this long, such as '3h50m'.
+        requeue: Under Slurm, asks for the job to start again after such a stop.
+        watchdog: The time after which a phase counts as a hang, False, or `dict(timeout=...,
+            exit=True)`.
+        check_finite: False lets a run go on, and save, with a NaN loss or NaN weights.
+        skip_bad: How many samples that raise, and batches that give a NaN, to pass over.
+        skip: `samples` and `steps` to pass over from the start.
+        explain: How long the replay of a failure may take, or False. The default is a minute.
         probes: False keeps the diagnosis from looking into lines and layers.
-        randomness, env_cfg: The seed, and settings of the process.
-        log_level, log_processor, visualizer, experiment_name: What is logged, and where.
-        data_preprocessor, default_scope, custom_imports, runner_type: As in mmengine.
+        randomness: The seed, and whether kernels are deterministic.
+        env_cfg: Settings of the process.
+        log_level: 'INFO' by default.
+        log_processor: `dict(window_size=50)` sets the steps in a logged mean.
+        experiment_name: The name of the logger. The default is that of the config file.
+        visualizer: mmengine's `Visualizer`, with its `vis_backends`.
+        data_preprocessor: What a `BaseModel` does to each batch first.
+        default_scope: The OpenMMLab package, such as 'mmdet', in which bare names are looked up
+            first.
+        custom_imports: Modules to import, so that their classes are registered.
+        runner_type: A subclass of `Runner`, for every command that takes a config.
         cfg: A whole config, such as `load_config` returns.
 
     Example:

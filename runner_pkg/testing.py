@@ -81,7 +81,11 @@ def _put_back(table: MutableMapping[str, Any], before: dict[str, Any]) -> None:
 
 
 class RunnerTestCase(unittest.TestCase):
-    """Set `stock = True` in a subclass, or pass it to `build_runner`, for mmengine's Runner."""
+    """A `unittest.TestCase` with small runs to try a hook on.
+
+    `epoch_based_cfg` trains a toy model for 2 epochs of 4 steps, and `iter_based_cfg` for 12 steps.
+    `temp_dir` is a `TemporaryDirectory`. Set `stock = True` in a subclass to use mmengine's Runner.
+    """
 
     stock = False
 
@@ -150,6 +154,7 @@ class RunnerTestCase(unittest.TestCase):
         return f'{self._testMethodName}_{uuid.uuid4().hex[:8]}'
 
     def build_runner(self, cfg: Any, stock: bool | None = None) -> Any:
+        """Build our Runner from a config, or with `stock` mmengine's."""
         cfg['experiment_name'] = self.experiment_name
         if not (self.stock if stock is None else stock):
             return Runner.from_cfg(cfg)
@@ -166,5 +171,6 @@ class RunnerTestCase(unittest.TestCase):
         os.environ.update(RANK='0', LOCAL_RANK='0', WORLD_SIZE='1')
 
     def clear_work_dir(self) -> None:
+        """Remove what earlier runs of this test have written."""
         for path in Path(self.temp_dir.name).iterdir():
             shutil.rmtree(path) if path.is_dir() else path.unlink()

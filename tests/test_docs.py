@@ -12,27 +12,42 @@ import torch
 from runner_pkg import Runner, hooks
 from runner_pkg.cli import main
 from runner_pkg.config.keys import KEYS
+from runner_pkg.config.sections import SECTIONS
 from tests import kit
 from tests.manual import DOCS, editions_of, run_opening, write_examples
+from tools import reference
 
 
-@pytest.mark.parametrize('name', sorted(set(hooks.__all__) - {'Hook'}))
-def test_the_table_of_hooks_has_each_argument_and_its_default(name):
-    (row,) = re.findall(rf'^\| `{name}` .*', (DOCS / 'configs.md').read_text(), re.MULTILINE)
-    parameters = inspect.signature(getattr(hooks, name)).parameters.values()
-    shown = [p.name if p.default is p.empty else f'{p.name}={p.default!r}' for p in parameters]
-    assert re.findall('`(.+?)`', row.split('|')[4]) == shown
+def test_the_pages_that_come_from_the_code_are_current():
+    stale = [path.name for path, text in reference.pages().items() if path.read_text() != text]
+    assert not stale, 'Run `make reference`.'
 
 
-def test_each_config_key_is_documented():
-    section = (DOCS / 'configs.md').read_text().split('\n## Keys\n')[1].split('\n## ')[0]
-    first_cells = re.findall(r'^\| (.*?) \|', section, re.MULTILINE)
-    documented = re.findall(r'`(\w+)`', ' '.join(first_cells))
-    assert [key for key in KEYS if key not in documented] == []
+@pytest.mark.parametrize(
+    'described',
+    [Runner, *(getattr(hooks, name) for name in hooks.__all__), *SECTIONS.values()],
+    ids=lambda described: described.__name__,
+)
+def test_each_argument_is_described(described):
+    section = reference.parts_of(described)[1].get('Args')
+    named = (
+        [name for names, _ in reference.entries_in(section) for name in names] if section else []
+    )
+    assert sorted(named) == sorted(set(inspect.signature(described).parameters) - {'unknown'})
+
+
+def test_each_config_key_is_an_argument_of_the_runner():
+    assert set(KEYS) == set(inspect.signature(Runner).parameters) - {'cfg', 'unknown'}
+
+
+def test_each_cause_that_a_rule_gives_is_in_the_reference():
+    source = ''.join(path.read_text() for path in (kit.ROOT / 'runner_pkg/analysis').glob('*.py'))
+    causes, page = re.findall(r"\.finding\(\s*'(\w+)'", source), DOCS / 'reference/findings.md'
+    assert len(causes) > 20 and [c for c in causes if f'`{c}`' not in page.read_text()] == []
 
 
 def test_links_lead_somewhere():
-    for page in [kit.ROOT / 'README.md', *DOCS.glob('*.md')]:
+    for page in [*kit.ROOT.glob('*.md'), *DOCS.rglob('*.md')]:
         for target, anchor in re.findall(r'\]\(([\w./-]*)#?([\w-]*)\)', page.read_text()):
             path = page.parent / (target or page.name)
             assert path.exists(), (page, target)
@@ -54,7 +69,14 @@ OPENINGS = {
     'lightning.md': 'mae',
     'mmengine.md': '160 steps in',
     'profiling.md': r'train_loader_time(?s:.*)aten::addmm',
-    'recipes.md': r'160 steps in(?s:.*)32 steps in',
+    'recipes.md': r'160 steps in(?s:.*)32 steps in|\b20 steps in',
+    'finetune.md': r'160 steps in(?s:.*)64 steps in',
+    'diffusion.md': r'\d\.png',
+    'generate.md': r'exact_match: (0\.[5-9]|1)',
+    'graphs.md': r'accuracy/top1: (9|100)',
+    'hydra.md': r'/0 +8 .*finished\n.*/1 +64 .*finished',
+    'steps.md': r'share: 0\.\d(?s:.*)160 steps in',
+    'traces.md': r'Page: page\.html(?s:.*)body\.2',
     'resuming.md': r'Resuming from .* after step 64(?s:.*)Bit-equal',
     'slow.md': r'plain\.py:13(?s:.*)words\.index',
     'tracking.md': r'runs/wide +64 .*\nruns/narrow +8 ',
@@ -71,7 +93,7 @@ def editions(*names):
 
 def test_each_page_for_users_has_its_opening_run():
     pages = {each.name for each in DOCS.glob('*.md')}
-    assert pages - OPENINGS.keys() == {'architecture.md', 'benchmarks.md', 'process.md'}
+    assert pages - OPENINGS.keys() == {'index.md', 'benchmarks.md'}
 
 
 def test_the_readme_shows_the_manuals_first_example():
@@ -82,7 +104,12 @@ def test_the_readme_shows_the_manuals_first_example():
 @pytest.mark.slow
 @pytest.mark.parametrize('page', editions(*OPENINGS))
 def test_the_example_that_opens_a_page_does_what_it_says(tmp_path, page):
-    output = run_opening(page, tmp_path)
+    variables = {}
+    if page.name == 'graphs.md':
+        variables['PYTHONPATH'] = os.environ.get('RUNNER_PKG_LOADERS') or pytest.skip('no loaders')
+    if page.name == 'recipes.md':  # as in a clone
+        (tmp_path / 'configs').symlink_to(kit.ROOT / 'configs')
+    output = run_opening(page, tmp_path, **variables)
     assert re.search(OPENINGS[page.name], output), output
     assert not re.search(r'^[\d:]+ WARNING', output, re.MULTILINE), output
 
@@ -124,7 +151,7 @@ print(json.dumps([kit.weights(runner), my_state.curriculum.level]))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize('page', editions('extending.md'))
+@pytest.mark.parametrize('page', editions('reference/extending.md'))
 def test_the_examples_of_a_step_a_rule_a_sink_and_state_work_across_a_resume(here, capsys, page):
     assert main(['init', '.']) == 0
     write_examples(page, here)
@@ -154,7 +181,7 @@ def test_the_examples_of_a_step_a_rule_a_sink_and_state_work_across_a_resume(her
 
 
 def test_each_file_that_the_architecture_names_is_there():
-    named = re.findall(r'`(\w+/[\w/]*(?:\.py)?)`', (DOCS / 'architecture.md').read_text())
+    named = re.findall(r'`(\w+/[\w/]*(?:\.py)?)`', (DOCS / 'reference/architecture.md').read_text())
     roots = (kit.ROOT, kit.ROOT / 'runner_pkg')
     assert len(named) > 30
     assert [name for name in named if not any((root / name).exists() for root in roots)] == []
@@ -177,7 +204,7 @@ def test_the_example_of_a_metric_gives_the_largest_error(here, page):
 
 
 def test_the_example_of_going_back_halves_a_rate_until_it_trains(here):
-    write_examples(DOCS / 'extending.md', here)
+    write_examples(DOCS / 'reference/extending.md', here)
     from my_guard import HalveAfterASpike
 
     def train(folder, rate, *hooks):

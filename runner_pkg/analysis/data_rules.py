@@ -131,6 +131,10 @@ def _saving_with(run: Evidence, batch: Batch, workers: int, efficiency: float) -
 
 @rule
 def data_loading(run: Evidence) -> list[Finding]:
+    """`data_loading`: one function of the loader takes 15% of the time, or workers would gain 1.1x.
+    It suggests `num_workers` and `num_threads`, or no workers if passing a batch from one costs
+    more than making it.
+    """
     facts, batch = run.facts, batch_cost(run)
     spent_s = _waiting_s(run, batch)
     if spent_s < run.train_s * (1 - 1 / MIN_SPEEDUP):
@@ -251,6 +255,9 @@ def _restart_s(run: Evidence, batch: Batch) -> float:
 
 @rule
 def loader_startup(run: Evidence) -> list[Finding]:
+    """`loader_startup`: workers start again for each epoch or validation. The slower step after
+    each start counts too. It suggests `persistent_workers`.
+    """
     restarts = (run.first.passes or 1) - 1
     spent_s = _restart_s(run, batch_cost(run)) if restarts else 0.0
     if not spent_s:
@@ -272,7 +279,10 @@ def loader_startup(run: Evidence) -> list[Finding]:
 
 @rule
 def thread_contention(run: Evidence) -> list[Finding]:
-    """More threads want a core than there are cores, and the main thread is seen to queue."""
+    """`thread_contention`: threads and workers outnumber the cores, and the main thread is seen to
+    wait for one. A spinning thread looks like a working one, so the gain can be far above the
+    estimate. It suggests `num_threads`.
+    """
     facts, usage = run.facts, run.first.usage
     if not run.on_cpu or facts.threads == 1 or not usage.wall_s:
         return []

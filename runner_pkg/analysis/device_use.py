@@ -111,8 +111,12 @@ def device_use(run: Evidence) -> DeviceUse:
 
 @rule
 def waits_for_the_device(run: Evidence) -> Iterator[Finding]:
-    """While the host waits it queues nothing, so afterwards the device waits for the host. With no
-    wait at all, a step would take as long as the slower of the two."""
+    """`device_sync`, `blocking_copy`: the device stands idle for 10% of the time, because the host
+    has waited for it, in a sync or in a copy from pageable memory.
+
+    While the host waits it queues nothing, so afterwards the device waits for the host. With no
+    wait at all, a step would take as long as the slower of the two.
+    """
     waits = [] if run.on_cpu else _waits(run)
     if not waits:
         return

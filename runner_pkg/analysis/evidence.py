@@ -24,8 +24,9 @@ def own_work(seconds: Mapping[str, float]) -> dict[str, float]:
 
 
 class Evidence:
-    """`steady` leaves out the first step, which is one-off. `train_s` is the whole, first included.
+    """What a run has recorded, as a rule gets it.
 
+    `steady` leaves out the first step, which is one-off. `train_s` is the whole, first included.
     With many ranks `steady` is what a typical rank spends. What one rank spends beyond that is the
     straggler rule's.
     """

@@ -10,6 +10,8 @@ MIN_SPEEDUP = 1.05
 
 @dataclass(frozen=True)
 class Finding:
+    """One cause of slowness, with its place, its fix and the gain to expect."""
+
     cause: str
     where: str
     share: float

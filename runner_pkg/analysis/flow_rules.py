@@ -169,6 +169,9 @@ def explained_lines(run: Evidence) -> set[tuple[str, int]]:
 
 @rule
 def inflated_tensors(run: Evidence) -> Iterator[Finding]:
+    """`inflated_tensor`: 12% of the time goes to a tensor that is far larger than its inputs, and
+    shrinks again. It needs 40% if no cheaper form is known.
+    """
     for found, remedy, spent_s in _inflations(run):
         where, inputs = _where(found.site), ' and '.join(map(str, found.inputs))
         validating = run.validation_s(found.lines) / spent_s
@@ -188,6 +191,9 @@ def inflated_tensors(run: Evidence) -> Iterator[Finding]:
 
 @rule
 def growing_tensors(run: Evidence) -> Iterator[Finding]:
+    """`growing_tensor`: 12% of the time goes to a `cat` that takes its own last result, 8 times or
+    more in a step.
+    """
     for found in run.inside.step.growths if run.inside.step else ():
         lines = [(line.file, line.line)] if (line := line_of(found.site)) else []
         spent_s = _spent_s(run, found.forward_s, found.backward_s, lines)

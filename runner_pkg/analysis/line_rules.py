@@ -162,6 +162,9 @@ def _unexplained(run: Evidence) -> Callable[[Site], bool]:
 
 @rule
 def forward_lines(run: Evidence) -> Iterator[Finding]:
+    """`slow_line`: a line of Python or a library call in forward takes 12% of the time. Tensor
+    arithmetic outside layers must take 25%, or 40% in a library's model.
+    """
     step, lines, is_unexplained = run.inside.step, run.lines, _unexplained(run)
     calls = [each for each in step.calls if each.phase == 'forward'] if step else []
     calls = [call for call in calls if is_unexplained(call.site)]
@@ -202,7 +205,9 @@ def forward_lines(run: Evidence) -> Iterator[Finding]:
 
 @rule
 def other_lines(run: Evidence) -> Iterator[Finding]:
-    """Code of the user's that runs in backward, in the optimizer, or between a script's steps."""
+    """`slow_line`: the same, for your code in backward, in the optimizer or between a script's
+    steps.
+    """
     for phase, during in (
         ('backward', 'in backward'),
         ('optimizer', "in the optimizer's step"),
@@ -224,7 +229,7 @@ def other_lines(run: Evidence) -> Iterator[Finding]:
 
 @rule
 def validation_lines(run: Evidence) -> Iterator[Finding]:
-    """What also runs in a step is counted there."""
+    """`slow_line`: the same, in validation. A line that also runs in a step is counted there."""
     phases = ('forward', 'data_wait')
     in_steps = {run.lines.key_of(stack.site) for phase in phases for stack in run.stacks(phase)}
 
@@ -275,7 +280,9 @@ def _validation_workers(run: Evidence, hotspot: Hotspot) -> list[Finding]:
 
 @rule
 def startup(run: Evidence) -> Iterator[Finding]:
-    """Only for a run that went to its end, since a short trial is mostly start-up."""
+    """`startup`: one function, other than imports and loading weights, takes 1 s and 35% of a run.
+    The run must have finished, since a short trial is mostly start-up.
+    """
     startup_s = run.first.totals.get('startup', 0.0)
 
     def is_needed(site: Site) -> bool:

@@ -63,11 +63,20 @@ def _seconds(calls: list[Call]) -> float:
 
 @rule
 def python_loops(run: Evidence) -> list[Finding]:
+    """`python_loop`: a loop whose turns do not need each other makes the same call 8 times or more
+    in a step, and one call would save 12% of the time.
+
+    `recurrence`: its turns do need each other, and 12% could be saved all the same: by moving calls
+    out, by `unbind`, by a scan or by `nn.LSTM`.
+    """
     return [finding for finding, _ in _findings(run)]
 
 
 @rule
 def loop_invariants(run: Evidence) -> Iterator[Finding]:
+    """`loop_invariant`: 12% of the time goes to an assignment in a loop that reads nothing which
+    the loop changes, and draws no random numbers.
+    """
     by_line: defaultdict[Frame, list[Call]] = defaultdict(list)
     for call in run.inside.step.calls if run.inside.step else ():
         lines = (f for f in call.site.frames if f.is_invariant and run.lines.inner_loop(f))

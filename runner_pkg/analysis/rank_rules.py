@@ -18,6 +18,9 @@ def _busy_s(rank: RankTimeline) -> float:
 
 @rule
 def straggler(run: Evidence) -> list[Finding]:
+    """`straggler`: one rank is 10% behind the typical one. `where` names it and the phase, as in
+    `rank 1: forward`.
+    """
     if len(run.ranks) < 2:
         return []
     slowest = max(run.ranks, key=_busy_s)
@@ -58,7 +61,9 @@ def _uneven_s(run: Evidence) -> float:
 
 @rule
 def moving_straggler(run: Evidence) -> list[Finding]:
-    """Each step waits for the rank with the longest batch, so no rank's total stands out."""
+    """`straggler`: 10% of the time goes to waiting for whichever rank has the largest batch, so
+    that no rank's total stands out.
+    """
     seconds = _uneven_s(run)
     if seconds < STRAGGLER_SHARE * run.train_s:
         return []
@@ -74,7 +79,11 @@ def moving_straggler(run: Evidence) -> list[Finding]:
 
 @rule
 def communication(run: Evidence) -> list[Finding]:
-    """The rank that waits least waits for no other, so its wait is the traffic itself."""
+    """`communication`: gradient traffic that no compute hides takes 20% of the time. It suggests
+    `accumulative_counts`.
+
+    The rank that waits least waits for no other, so its wait is the traffic itself.
+    """
     if len(run.ranks) < 2:
         return []
     seconds = min(rank.steady.get(WAITING, 0.0) for rank in run.ranks) - _uneven_s(run)

@@ -28,7 +28,10 @@ SMALL_BATCH, LEAST_STEPS_FOR_A_LARGER_ONE = 8, 100
 
 @rule
 def anomaly_detection(run: Evidence) -> list[Finding]:
-    """It formats a traceback for each operator in forward, and checks each result in backward."""
+    """`anomaly_detection`: autograd's anomaly detection is on.
+
+    It formats a traceback for each operator in forward, and checks each result in backward.
+    """
     step = run.inside.step
     if not (step and step.anomaly):
         return []
@@ -51,6 +54,7 @@ def anomaly_detection(run: Evidence) -> list[Finding]:
 
 @rule
 def float64(run: Evidence) -> list[Finding]:
+    """`float64`: double precision takes 30% of the time."""
     step, optimizer = run.inside.step, run.inside.optimizer
     if not (step and step.first_float64):
         return []
@@ -75,7 +79,9 @@ def float64(run: Evidence) -> list[Finding]:
 
 @rule
 def imitated_precision(run: Evidence) -> list[Finding]:
-    """A CPU with no instructions for half precision runs it far below the speed of float32."""
+    """`imitated_precision`: half precision takes 30% of the time, on a CPU that has no instructions
+    for it and so runs it far more slowly than float32.
+    """
     step = run.inside.step
     kind = max(('bfloat16', 'float16'), key=lambda n: step.by_dtype.get(n, 0)) if step else ''
     if not (step and run.on_cpu and kind in step.by_dtype) or step.flops < LEAST_FLOPS:
@@ -107,6 +113,9 @@ def _prefixes(untrained: list[str], trained: list[str]) -> list[str]:
 
 @rule
 def unused_gradients(run: Evidence) -> list[Finding]:
+    """`unused_gradients`: 15% of the time goes to gradients that no optimizer holds, or that a
+    script throws away. It suggests `freeze`.
+    """
     step = run.inside.step
     if not (step and step.backward_s):
         return []
@@ -154,6 +163,9 @@ def _table_s(run: Evidence) -> float:
 
 @rule
 def dense_embedding(run: Evidence) -> list[Finding]:
+    """`dense_embedding`: 30% of the time goes to the gradient and the update of a table of which a
+    step reads under a tenth.
+    """
     spent_s, step, optimizer = _table_s(run), run.inside.step, run.inside.optimizer
     if not (spent_s and step and step.table and optimizer):
         return []
@@ -175,6 +187,9 @@ def dense_embedding(run: Evidence) -> list[Finding]:
 
 @rule
 def padding(run: Evidence) -> Iterator[Finding]:
+    """`padding`: 15% of the time goes to padding, in training or in a validation loader's
+    `input_ids`.
+    """
     step, in_validation = run.inside.step, run.inside.validation_padding
     if step and step.padding:
         model_s = run.seconds('forward', 'backward') if run.on_cpu else run.busy_s
@@ -207,6 +222,9 @@ def _padded(run: Evidence, found: Padding, model_s: float, batches: str) -> list
 
 @rule
 def ignored_labels(run: Evidence) -> list[Finding]:
+    """`ignored_labels`: 25% of the time goes to logits for labels that are ignored. That needs a
+    cross-entropy over 256 classes or more, which ignores half of its labels.
+    """
     step = run.inside.step
     if not (step and step.scores) or step.scores.ignored < 0.5:
         return []
@@ -247,6 +265,9 @@ _SLOW_PATHS = {
 
 @rule
 def slow_paths(run: Evidence) -> Iterator[Finding]:
+    """`slow_path`: half the time goes to `MultiheadAttention` with `need_weights`, or on the CPU to
+    a recurrent layer with a `PackedSequence`.
+    """
     calls = run.inside.step.calls if run.inside.step else []
     for argument, (what, fix, part) in _SLOW_PATHS.items():
         own = [each for each in calls if each.slow_path == argument]
@@ -263,7 +284,10 @@ def slow_paths(run: Evidence) -> Iterator[Finding]:
 
 @rule
 def recomputation(run: Evidence) -> list[Finding]:
-    """Activation checkpointing is a trade, so on a device it counts only with memory to spare."""
+    """`recomputation`: activation checkpointing takes 15% of the time. It is a trade, so on a
+    device it counts only if twice the peak memory is still free. It suggests a change of
+    `activation_checkpointing`.
+    """
     stacks, device = run.stacks('backward'), run.inside.device
     again = [each for each in stacks if is_in_a_forward(each.site)]
     is_roomy = run.on_cpu or bool(device and (device.free_mb or 0) > 2 * (device.peak_mb or 0))
@@ -288,6 +312,9 @@ def recomputation(run: Evidence) -> list[Finding]:
 
 @rule
 def unfused_optimizer(run: Evidence) -> list[Finding]:
+    """`unfused_optimizer`: an optimizer that has a fused kernel takes 25% of the time without it.
+    It suggests `fused`.
+    """
     optimizer, stacks = run.inside.optimizer, run.stacks('optimizer')
     if not (optimizer and optimizer.can_fuse):
         return []
@@ -313,7 +340,10 @@ def unfused_optimizer(run: Evidence) -> list[Finding]:
 
 @rule
 def page_faults(run: Evidence) -> list[Finding]:
-    """A tensor of over 32 MB gets pages of its own whatever the setting, so the gain may be low."""
+    """`page_faults`: on the CPU with glibc, memory that a step frees goes back to the system, and
+    getting it again takes 6% of the time. It suggests `keep_freed_memory`. That does not help
+    tensors of over 32 MB, so let `tune` measure it.
+    """
     spent_s = run.faulting_s
     return run.finding(
         'page_faults',
@@ -329,6 +359,9 @@ def page_faults(run: Evidence) -> list[Finding]:
 
 @rule
 def recompilation(run: Evidence) -> Iterator[Finding]:
+    """`recompilation`: compiling again takes 15% of the time. It gives torch's reason, and for
+    shapes suggests `compile.dynamic`.
+    """
     stacks = [each for phase in (*COMPUTE, 'validation') for each in run.stacks(phase)]
     spent_s = sum(each.seconds for each in stacks if passes_through(each.site, COMPILING))
     worst = max(run.inside.recompiled, key=lambda each: each.times, default=None)
@@ -351,7 +384,10 @@ def recompilation(run: Evidence) -> Iterator[Finding]:
 
 @rule
 def small_batch(run: Evidence) -> list[Finding]:
-    """Most of a step is a cost for each call or each weight, which a larger batch shares out."""
+    """`small_batch`: over 100 steps or more, half the time is a fixed cost of each step, which a
+    larger batch shares out. On the CPU that needs a batch of 8 or less, and on a device memory to
+    spare. It suggests `batch_size`.
+    """
     step, size = run.inside.step, run.batch_size
     if not (step and size and step.flops) or run.steps < LEAST_STEPS_FOR_A_LARGER_ONE:
         return []

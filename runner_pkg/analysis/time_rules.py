@@ -39,6 +39,7 @@ def _costliest_in(run: Evidence, phase: str) -> tuple[Hotspot | None, Work | Non
 
 @rule
 def hooks(run: Evidence) -> list[Finding]:
+    """`hook`: a hook takes over 0.1 ms a step. The gain is that of a run without it."""
     findings = []
     for phase, seconds in run.steady.items():
         if not phase.startswith(HOOK):
@@ -91,6 +92,9 @@ def _is_mostly_a_slow_line(run: Evidence) -> bool:
 
 @rule
 def validation(run: Evidence) -> list[Finding]:
+    """`validation`: two validations or more take 15% of the time, or 30% in a script, and not
+    mostly in a line that has a finding. It suggests a `val_interval` that leaves two at least.
+    """
     seconds, count, facts = run.seconds('validation'), run.first.validations, run.facts
     if count < 2 or seconds < VALIDATION_SHARE * run.train_s or _is_mostly_a_slow_line(run):
         return []
@@ -136,6 +140,10 @@ def _lost_to_the_writer_s(run: Evidence) -> float:
 
 @rule
 def checkpoint(run: Evidence) -> list[Finding]:
+    """`checkpoint`: three saves or more take 8% of the time, with the time for which their writer
+    takes a core from the model. It suggests an `interval`, which leaves saves of the best model as
+    they are.
+    """
     seconds, count, facts = run.seconds('checkpoint'), run.first.saves, run.facts
     lost_s = _lost_to_the_writer_s(run)
     seconds += lost_s
@@ -165,6 +173,9 @@ def checkpoint(run: Evidence) -> list[Finding]:
 
 @rule
 def garbage_collection(run: Evidence) -> list[Finding]:
+    """`garbage_collection`: Python's collector takes over 2.5 times as long as its longest single
+    run. It names the line that sets it off, and suggests `gc_freeze` or `gc_threshold`.
+    """
     seconds, by_phase = run.seconds('garbage_collection'), run.first.garbage_by_line
     # One full pass over what the imports left behind is start-up, and happens once.
     if not by_phase or seconds < 2.5 * run.first.longest_collection_s:

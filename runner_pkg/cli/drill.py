@@ -9,9 +9,14 @@ from runner_pkg.cli import options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config(parser)
     parser.add_argument(
-        '--steps', type=options.positive, default=12, help='of each run (default: 12)'
+        '--steps', type=options.positive, default=12, help='the steps of each run (default: 12)'
     )
-    parser.add_argument('--kills', type=options.positive, default=3, help='(default: 3)')
+    parser.add_argument(
+        '--kills',
+        type=options.positive,
+        default=3,
+        help='how often to kill the second run (default: 3)',
+    )
 
 
 def run(args: argparse.Namespace) -> int:

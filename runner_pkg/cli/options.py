@@ -25,7 +25,11 @@ def add_config(
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--work-dir', help='for logs and checkpoints (default: work_dirs/NAME)')
-    parser.add_argument('--launcher', choices=('none', 'pytorch', 'slurm'))
+    parser.add_argument(
+        '--launcher',
+        choices=('none', 'pytorch', 'slurm'),
+        help='how the ranks were started (torchrun is detected)',
+    )
     parser.add_argument('--progress', action='store_true', help='show a progress bar')
     add_trust(parser)
     # torch.distributed.launch passes this; the rank is read from the environment.

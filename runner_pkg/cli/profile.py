@@ -19,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--steps', type=positive, default=5, help='how many (default: 5)')
     parser.add_argument('--wait', action='store_true', help='wait, and print the table')
     for flag in FLAGS:
-        parser.add_argument(f'--{flag.replace("_", "-")}', action='store_true')
+        parser.add_argument(
+            f'--{flag.replace("_", "-")}', action='store_true', help=f"as ProfilerHook's {flag}"
+        )
 
 
 def run(args: argparse.Namespace) -> int:

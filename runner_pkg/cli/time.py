@@ -10,8 +10,12 @@ from runner_pkg.cli import options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config(parser)
-    parser.add_argument('--steps', type=options.positive, default=30, help='to time (default: 30)')
-    parser.add_argument('--warmup', type=options.positive, default=5, help='before (default: 5)')
+    parser.add_argument(
+        '--steps', type=options.positive, default=30, help='the steps to time (default: 30)'
+    )
+    parser.add_argument(
+        '--warmup', type=options.positive, default=5, help='the steps before those (default: 5)'
+    )
     parser.add_argument('--json', action='store_true', help='print JSON, in seconds')
 
 

@@ -128,7 +128,18 @@ def _is_lazy(text: str) -> bool:
 
 
 def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> RunConfig:
-    """Load a config, apply `key=value` overrides, and import its `custom_imports`."""
+    """Load a config file, and import its `custom_imports`.
+
+    Args:
+        path: A Python, JSON or YAML file.
+        overrides: Changes in the form of `--cfg-options`, such as 'train_cfg.max_epochs=2'.
+
+    Raises:
+        ConfigError: If the file cannot be read, or an override does not fit it.
+
+    Example:
+        >>> Runner.from_cfg(load_config('config.py', ['train_cfg.max_epochs=2'])).train()
+    """
     name = str(_locate(Path(path).expanduser()))
     for folder in (os.getcwd(), os.path.dirname(os.path.abspath(name))):
         if folder not in sys.path:

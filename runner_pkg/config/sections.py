@@ -32,19 +32,38 @@ def read_section(kind: type[Section], given: Any, path: str = '', source: str = 
 
 @dataclass(frozen=True)
 class WorkerConfig:
+    """Settings of loader workers.
+
+    Args:
+        mp_start_method: The start method of `multiprocessing`, such as 'fork'.
+        opencv_num_threads: OpenCV's threads.
+    """
+
     mp_start_method: str | None = None
     opencv_num_threads: int | None = None
 
 
 @dataclass(frozen=True)
 class EnvConfig:
-    """`env_cfg`. None leaves a setting of the process as it is."""
+    """Settings of the process. None leaves one as it is.
+
+    Args:
+        cudnn_benchmark: cuDNN times its kernels for each new shape.
+        tf32: Allows or forbids TF32 in products and convolutions.
+        mp_cfg: `mp_start_method` and `opencv_num_threads`, as in mmengine.
+        dist_cfg: The `backend`, the `timeout` in seconds and, under Slurm, the `port`.
+        resource_limit: The soft limit on open files, while a run lasts.
+        num_threads: torch's threads on the CPU.
+        keep_freed_memory: glibc keeps what a step frees, so that the next takes no page faults.
+        gc_freeze: Hides the objects from before training from Python's collector.
+        gc_threshold: Allocations between runs of the collector.
+    """
 
     cudnn_benchmark: bool = False
     tf32: bool | None = None
     mp_cfg: WorkerConfig = WorkerConfig()
     dist_cfg: Mapping[str, Any] = field(default_factory=dict)
-    resource_limit: int = 4096  # open files, while a run lasts
+    resource_limit: int = 4096
     num_threads: int | None = None
     keep_freed_memory: bool = False
     gc_freeze: bool = False
@@ -60,6 +79,15 @@ class EnvConfig:
 
 @dataclass(frozen=True)
 class RandomnessConfig:
+    """Seeding.
+
+    Args:
+        seed: Seeds torch, numpy and `random`. Without it, the seed follows from
+            `torch.manual_seed`.
+        diff_rank_seed: Adds the rank to the seed, as in mmengine.
+        deterministic: Turns on torch's deterministic algorithms.
+    """
+
     seed: int | None = None
     diff_rank_seed: bool = False
     deterministic: bool = False
@@ -72,6 +100,13 @@ class RandomnessConfig:
 
 @dataclass(frozen=True)
 class AutoScaleConfig:
+    """Scaling the learning rate with the batch size.
+
+    Args:
+        enable: Multiplies the rate by the batch size of all ranks over `base_batch_size`.
+        base_batch_size: The batch size for which the config's rate is meant.
+    """
+
     enable: bool = False
     base_batch_size: int = 0
 
@@ -82,6 +117,19 @@ class AutoScaleConfig:
 
 @dataclass(frozen=True)
 class FsdpConfig:
+    """Sharding the model with FSDP2. `fsdp=True` takes the defaults.
+
+    Args:
+        layers: The class names of the blocks to shard. By default they are the repeated blocks.
+        reshard_after_forward: As in torch's `fully_shard`.
+        mp_policy: torch's policy or its arguments, such as `dict(param_dtype='bfloat16',
+            reduce_dtype='float32')`. BatchNorm stays in float32. float16 needs `AmpOptimWrapper`
+            for its scaler.
+        shard_gradients: An accumulation exchanges gradients in every step, and so keeps them
+            sharded. Otherwise each rank holds them whole in between. `mp_policy` implies it.
+        defer: False has each rank build the whole model on the host.
+    """
+
     layers: str | Sequence[str] | None = None
     reshard_after_forward: bool | None = None
     mp_policy: Any = None
@@ -97,13 +145,25 @@ class FsdpConfig:
 
 @dataclass(frozen=True)
 class ImportsConfig:
+    """Modules to import first, so that their classes are registered.
+
+    Args:
+        imports: Their names. They are found in the working directory and beside the config.
+        allow_failed_imports: Whether to go on without one that fails.
+    """
+
     imports: str | Sequence[str] = ()
     allow_failed_imports: bool = False
 
 
 @dataclass(frozen=True)
 class LoadKeys:
-    """`rename` maps beginnings of the file's keys to the model's. `skip` stays as it is built."""
+    """Fitting the file of `load_from` to the model.
+
+    Args:
+        rename: Maps beginnings of the file's keys to those of the model.
+        skip: Paths of parts that stay as they were built, with shell wildcards.
+    """
 
     rename: Mapping[str, str] = field(default_factory=dict)
     skip: str | Sequence[str] = ()

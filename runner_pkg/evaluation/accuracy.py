@@ -28,8 +28,14 @@ class Ranking:
 class Accuracy(SampleMetric):
     """The percentage of samples whose class is among the k best: `accuracy/top1` and so on.
 
-    A prediction is a row of class scores, or a class index. A target is a class index, or a
-    one-hot or soft row.
+    A prediction is a row of class scores, or a class index. A target is a class index, or a one-hot
+    or soft row.
+
+    Args:
+        topk: The values of k.
+        save_to: A `.jsonl` file for the result of each sample.
+        prefix: Goes before each name, with a slash.
+        collect_device: How mmengine's Runner gathers the ranks' results.
     """
 
     default_prefix = 'accuracy'

@@ -38,10 +38,21 @@ def exact_match(candidate: Any, target: Any) -> float:
 
 @METRICS.register_module()
 class TopN(SampleMetric):
-    """For each n, the mean over samples of the best `score(candidate, target)` in the first n.
+    """For each n, the mean over samples of the best score among the first n candidates.
 
-    It reports `name@1`, `name@3` and so on, `name/generation_rate` (the share of samples with a
-    candidate) and `name/generation_time_s`. A sample with no candidate counts as `empty_score`.
+    Args:
+        score: A function of `(candidate, target)`, its import path, or its name in `FUNCTIONS`.
+            Tensors reach it as lists and numbers. The default is an exact match.
+        n: The numbers of candidates to consider.
+        name: The stem of the reported names. By default it is the function's name.
+        higher_is_better: Set it to False for a distance.
+        empty_score: The score of a sample with no candidate. Set it for a distance, where 0 is
+            perfect.
+        from_scores: The prediction is a row of class scores, and the candidates are the classes in
+            order.
+        save_to: A `.jsonl` file for the result of each sample.
+        prefix: Goes before each name, with a slash.
+        collect_device: How mmengine's Runner gathers the ranks' results.
     """
 
     def __init__(

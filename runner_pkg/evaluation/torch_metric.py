@@ -27,8 +27,13 @@ class Pair:
 class TorchMetric(SampleMetric):
     """Feeds every sample's prediction and target to a torchmetrics Metric or MetricCollection.
 
-    A single value is reported as `name`, by default the metric's class name. A collection's
-    values keep their own keys, under `name/` if a name is given.
+    Args:
+        metric: The object, or a dict whose `type` is an import path.
+        name: The name of a single value, by default the metric's class. A collection's values keep
+            their own keys, under `name/`.
+        save_to: A `.jsonl` file for the result of each sample.
+        prefix: Goes before each name, with a slash.
+        collect_device: How mmengine's Runner gathers the ranks' results.
     """
 
     def __init__(

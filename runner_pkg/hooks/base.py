@@ -86,7 +86,7 @@ def _empty(method: Method) -> Method:
 
 
 class Hook(StockHook):  # type: ignore[misc]
-    """mmengine's stages, and those below, which only our Runner calls.
+    """The base class of hooks. It has mmengine's stages, and more that only our Runner calls.
 
     A hook that defines `state_dict` and `load_state_dict` keeps its state across a resume.
 

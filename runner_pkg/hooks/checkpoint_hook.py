@@ -37,8 +37,28 @@ def _listed(value: Any) -> list[Any]:
 
 @HOOKS.register_module()
 class CheckpointHook(Hook, passing_for(stock.CheckpointHook)):  # type: ignore[misc]
-    """mmengine's arguments and file names, with `phases`, `background` and an `interval` such as
-    '15m' added."""
+    """Saves checkpoints and the best model. It is the default hook `checkpoint`.
+
+    Args:
+        interval: Epochs or steps between saves, or a time such as '15m'. With -1 it saves only at
+            the end.
+        by_epoch: Whether `interval` counts epochs.
+        save_optimizer, save_param_scheduler: Whether the files hold those states. An exact resume
+            needs both.
+        out_dir: A folder or a bucket for the files, in place of `work_dir`.
+        max_keep_ckpts: How many of the newest files to keep. With -1 it keeps all.
+        save_last: Whether to save when training ends.
+        save_best: A metric, a list of them, or 'auto' for the first. The best model by each is
+            kept.
+        rule, greater_keys, less_keys: 'greater' or 'less', or the names for which each holds, where
+            a metric's name does not say which is better.
+        filename_tmpl: The name of a file, such as 'epoch_{}.pth'.
+        backend_args, file_client_args: Options of the file system of `out_dir`.
+        published_keys: Keys to write to a second, smaller file at the end, as in mmengine.
+        save_begin: The first epoch or step at which to save.
+        phases: With 'val' among them, it saves after each validation that falls on `interval`.
+        background: False makes training wait for each write.
+    """
 
     priority = 'VERY_LOW'
     replayed = False

@@ -20,7 +20,13 @@ SORT_KEYS = ('tottime', 'cumtime', 'cumulative', 'time', 'ncalls', 'calls')
 
 @HOOKS.register_module()
 class CProfileHook(Hook):
-    """Profiles `profile_times` steps, after the first `start` of this run. Workers are not seen."""
+    """Runs Python's profiler over a window of steps. It does not see loader workers.
+
+    Args:
+        start, profile_times: The steps to skip, and the steps to profile.
+        sort_by, row_limit: The order and the length of the table in the log.
+        out_dir: Where in the run folder `rankN.prof` goes.
+    """
 
     priority = 'VERY_LOW'
     replayed = False

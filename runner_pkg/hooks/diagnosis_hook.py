@@ -38,8 +38,10 @@ from runner_pkg.timer import Timeline
 class DiagnosisHook(Hook):
     """Watches training, and ends it with `diagnosis.json` and a summary in the log.
 
-    Our Runner has one built in, and mmengine's takes it as a custom hook. With `probes` it also
-    samples lines and watches a few steps call by call.
+    Our Runner has one built in, and mmengine's takes it as a custom hook.
+
+    Args:
+        probes: Whether it also samples lines, and watches a few steps call by call.
     """
 
     priority = 'HIGHEST'

@@ -9,7 +9,10 @@ from runner_pkg.registry import HOOKS
 
 @HOOKS.register_module()
 class DistSamplerSeedHook(StockHook):  # type: ignore[misc]
-    """mmengine's tells the sampler alone, and fails on a batch sampler that has none."""
+    """Calls `set_epoch` on the loader, its samplers, its datasets and its collate object.
+
+    It is the default hook `sampler_seed`. mmengine's tells the sampler alone.
+    """
 
     def before_train_epoch(self, runner: RunnerLike) -> None:
         set_epoch(runner.train_loop.dataloader, runner.epoch)

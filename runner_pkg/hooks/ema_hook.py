@@ -12,9 +12,17 @@ _COUNTS_UPDATES = 'ema_counts_updates'  # in a checkpoint's meta
 
 @HOOKS.register_module()
 class EMAHook(AveragingHook):
-    """mmengine's, with its arguments. For a model with `train_step` it is no different.
+    """Keeps a moving average of the weights, for validation, tests, predictions and exports.
 
-    A plain model's average moves once for each real update, and is kept in float32.
+    A plain model's average moves once for each real update, and is kept in float32. For a model
+    with `train_step` it is mmengine's hook, which moves it in every step.
+
+    Args:
+        momentum: The share by which the average moves towards the weights. Its default is 0.0002.
+        ema_type: mmengine's class for the average.
+        strict_load: Whether a checkpoint's average must have exactly the model's keys.
+        begin_iter, begin_epoch: Until then, the average is a copy of the weights.
+        options: Further arguments of that class, such as `update_buffers`.
     """
 
     replayed = True

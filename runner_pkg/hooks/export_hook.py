@@ -41,12 +41,17 @@ def _is_free_or_a_model(folder: Path) -> bool:
 
 @HOOKS.register_module()
 class ExportHook(Hook):
-    """After training, saves the model with torch.export or TorchScript, and checks the file.
+    """Exports the model when training ends, and checks the file against the model.
 
-    The file gets its name only once it has loaded and matched the model's outputs, with
-    `dynamic_batch` at two batch sizes. `omit` names keys of a dict batch not to pass on.
-    `format='pretrained'` writes the folder of the model's own `save_pretrained` instead.
-    `module` is the path of a part to export alone, with the inputs of its first call.
+    Args:
+        format: 'export' for `torch.export`, 'trace' or 'script' for TorchScript, or 'pretrained'
+            for `from_pretrained`.
+        path: The file or folder: by default 'model.pt2', 'model.pt' or 'pretrained'.
+        dynamic_batch: Whether the file must take any batch size.
+        omit: Keys of a dict batch not to pass to the model, such as `['labels']`.
+        tolerance: The relative and absolute difference that the check allows.
+        module: The path of a part to export alone, such as 'unet'. Its inputs are those of its
+            first call in training.
     """
 
     # After the hooks that load the best weights when training ends.

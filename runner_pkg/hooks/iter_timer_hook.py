@@ -16,7 +16,10 @@ _ETA_EVERY_S = 0.05
 
 @HOOKS.register_module()
 class IterTimerHook(Hook, passing_for(stock.IterTimerHook)):  # type: ignore[misc]
-    """`data_time` is the wait for the loader alone; mmengine's also counts hooks and saves."""
+    """Measures the step time, the data time and the ETA. It is the default hook `timer`.
+
+    `data_time` is the wait for the loader alone, where mmengine's also counts hooks and saves.
+    """
 
     host_only = True
     replayed = False

@@ -32,9 +32,17 @@ from runner_pkg.state.store import check_folder, is_remote, put
 
 @HOOKS.register_module()
 class LoggerHook(Hook, passing_for(stock.LoggerHook)):  # type: ignore[misc]
-    """Logs every `interval` steps, and after each epoch, validation and test.
+    """Writes the text log and `metrics.jsonl`. It is the default hook `logger`.
 
-    `interval_exp_name` is accepted for mmengine's configs; the run's name is logged once.
+    Args:
+        interval: Steps between lines. There is also a line after each epoch, validation and test.
+        ignore_last: False adds a line for the steps that are left at the end of an epoch.
+        out_dir, out_suffix, keep_local: A folder or URL that gets a copy of the logs at the end;
+            the endings of the files to copy; and whether the local ones stay.
+        log_metric_by_epoch: Whether a visualizer gets the metrics at the epoch's number, or at the
+            step's.
+        backend_args, file_client_args: Options of the file system of `out_dir`.
+        interval_exp_name: Has no effect. It is accepted for mmengine's configs.
     """
 
     priority = 'BELOW_NORMAL'

@@ -11,7 +11,20 @@ from runner_pkg.registry import HOOKS
 
 @HOOKS.register_module()
 class MLflowHook(TrackerHook):
-    """What is not given comes from `MLFLOW_TRACKING_URI`, and `MLFLOW_EXPERIMENT_NAME` or `_ID`."""
+    """Sends a run to MLflow.
+
+    Args:
+        tracking_uri: The server. By default it is `MLFLOW_TRACKING_URI`.
+        experiment: It is made if it is missing. By default it is `MLFLOW_EXPERIMENT_NAME` or
+            `MLFLOW_EXPERIMENT_ID`.
+        name, tags: The run's name, by default that of `work_dir`, and a dict of tags.
+        interval: Steps between points. A point is the mean over those steps, also across the end of
+            an epoch.
+        report, best_checkpoint: Whether to send the HTML report, and the files of `save_best`, at
+            the end.
+        wait: Seconds that the end of a run waits for what is unsent. It does not wait for a server
+            that has failed.
+    """
 
     def __init__(
         self,

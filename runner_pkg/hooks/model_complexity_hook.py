@@ -20,10 +20,14 @@ if TYPE_CHECKING:
 
 @HOOKS.register_module()
 class ModelComplexityHook(Hook):
-    """Parameters, FLOPs and activations, in total and by layer, from the run's first batch.
+    """Logs parameters, FLOPs and activations for one sample, from the run's first batch.
 
-    `depth` is how far down the table of layers goes. With `profile`, it also logs the
-    `row_limit` slowest operators of one forward pass. The counts stay in `complexity`.
+    The counts stay in its attribute `complexity`.
+
+    Args:
+        depth: Levels of layers in the table. With 0 it has only the total.
+        profile: Also logs a profile of one forward pass, unless another profiler is running.
+        row_limit: The operators in that profile.
     """
 
     replayed = False

@@ -18,7 +18,20 @@ from runner_pkg.registry import HOOKS
 
 @HOOKS.register_module()
 class NPUProfilerHook(Hook):
-    """Profiles steps `begin` to `end - 1` of this run on every rank, and logs a summary."""
+    """Runs torch_npu's profiler on every rank, and logs a summary. It has not run on an NPU.
+
+    Args:
+        begin, end: It records steps `begin` to `end - 1` of this run. The step before is a warm-up.
+        result_path: The output folder.
+        exit_after_profiling: Ends the run after the window. On mmengine's Runner it raises
+            `SystemExit(0)`.
+        profiler_level: A name in `torch_npu.profiler.ProfilerLevel`.
+        aic_metrics: A name in `AiCMetrics`, such as 'PipeUtilization'. It needs 'Level1' or
+            'Level2'.
+        record_shapes, profile_memory, with_stack: As in torch's profiler.
+        ge_profiling_to_std_out: Sets `GE_PROFILING_TO_STD_OUT=1`.
+        use_e2e_profiler: For torch_npu's old API only.
+    """
 
     priority = 'VERY_LOW'
     replayed = False

@@ -14,6 +14,8 @@ from runner_pkg.registry import HOOKS
 
 @HOOKS.register_module()
 class ParamSchedulerHook(Hook, passing_for(stock.ParamSchedulerHook)):  # type: ignore[misc]
+    """Steps the schedulers. It is the default hook `param_scheduler`."""
+
     priority = 'LOW'
     replayed = True
     host_only = True

@@ -22,11 +22,14 @@ _DEFAULT_STEPS = 50
 
 @HOOKS.register_module()
 class PrintReportHook(Hook):
-    """A row of `entries` every `interval` epochs or steps, and at the end.
+    """Prints a table of chosen values.
 
-    An entry is 'epoch', 'iter', 'elapsed_time', a training value ('train/loss') or a validation
-    metric ('val/accuracy/top1'). The prefix can be left out. `by_epoch` follows the train loop
-    unless it is given.
+    Args:
+        entries: The columns: 'epoch', 'iter', 'elapsed_time', any training value or any validation
+            metric. Write `train/` or `val/` before a name that is both.
+        interval: The distance between rows, by default 1 epoch or 50 steps. The last step has a row
+            too.
+        by_epoch: The unit of `interval`. By default it is that of the run.
     """
 
     priority = 'BELOW_NORMAL'

@@ -52,7 +52,30 @@ def _owners_of_memory(runner: RunnerLike) -> tuple[list[torch.nn.Module], list[O
 
 @HOOKS.register_module()
 class ProfilerHook(Hook):
-    """mmengine's arguments, and `start`, `every`, `phase`, `with_modules` and the caps."""
+    """Runs torch's profiler over a window of steps, logs a table and saves a trace.
+
+    Args:
+        by_epoch, profile_times: The window is one epoch, or with `by_epoch=False` that many steps.
+        start: Epochs or steps to skip, counted from where this run began.
+        every, max_traces: Repeats the window, and keeps that many of the newest traces.
+        schedule: torch's `wait`, `warmup`, `active`, `repeat` and `skip_first`. It runs to its end,
+            unless `profile_times` above 1 ends it sooner. With no `repeat`, it ends with the epoch
+            or at `max_steps`.
+        phase: 'val' or 'test' profiles evaluation. An epoch is then one evaluation.
+        on_trace_ready: None logs a short table and saves the trace in the run folder's `profiles/`.
+            It may also be `dict(type='log_trace', ...)`, `dict(type='tb_trace', ...)` or a function
+            of the profiler.
+        json_trace_path: Also saves the newest trace there. As in mmengine, a relative path starts
+            at the current folder. Earlier traces get `_stepN` in their names, and ranks above 0
+            `_rankN`.
+        activity_with_cpu, activity_with_cuda, record_shapes, with_stack, with_flops: As in torch.
+        profile_memory: Records what the memory holds, and turns `with_modules` on.
+        with_modules: Gives each layer a range.
+        max_steps: The most steps that a window records. It is 200 if the window has no stated
+            length.
+        max_memory_mb: The most memory that the profiler may take, as estimated from the heap's
+            growth after the first two recorded steps.
+    """
 
     priority = 'VERY_LOW'
     replayed = False

@@ -38,9 +38,11 @@ class _Stage:
 
 @HOOKS.register_module()
 class ProgressBarHook(Hook):
-    """A bar with loss, speed and ETA in a terminal; elsewhere, a plain line now and then.
+    """Shows a bar with loss, speed and ETA in a terminal, and elsewhere a line now and then.
 
-    The loss is a mean over `interval` steps, and is read from the device no more often.
+    Args:
+        interval: The steps in the mean loss, which is rank 0's and is read from the device no more
+            often.
     """
 
     priority = 'BELOW_NORMAL'

@@ -18,7 +18,10 @@ from runner_pkg.registry import HOOKS, is_our_config
 
 @HOOKS.register_module()
 class RuntimeInfoHook(Hook, passing_for(stock.RuntimeInfoHook)):  # type: ignore[misc]
-    """mmengine's, less the read of each loss from the device on each step."""
+    """Keeps the message hub up to date. It is the default hook `runtime_info`.
+
+    Unlike mmengine's, it does not read each loss from the device in each step.
+    """
 
     priority = 'VERY_HIGH'
     replayed = True

@@ -35,9 +35,13 @@ def listen_to_the_logbook(runner: RunnerLike, hook: Hook, listener: Listener) ->
 
 @HOOKS.register_module()
 class SinkHook(Hook):
-    """A record every `interval` steps and at the last, and one after each validation and test.
+    """Gives the log's records to a sink of your own.
 
     A sink that fails while it writes costs one warning, and training goes on.
+
+    Args:
+        sink: A `Sink`, or its `dict(type=...)`.
+        interval: Steps between records. The last step, each validation and each test have one too.
     """
 
     priority = 'BELOW_NORMAL'

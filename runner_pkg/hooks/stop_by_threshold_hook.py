@@ -17,10 +17,13 @@ from runner_pkg.registry import HOOKS
 
 @HOOKS.register_module()
 class StopByThresholdHook(Hook):
-    """Stops when `monitor` reaches `threshold`, from below with rule='greater', else from above.
+    """Stops training when a value reaches a threshold.
 
-    `monitor` is a validation metric, or a training value such as 'train/loss', whose mean is
-    checked every `interval` steps.
+    Args:
+        monitor: A validation metric, or a training value such as 'train/loss'.
+        threshold: Reaching it exactly counts.
+        rule: 'greater' or 'less', where the name does not say which is better.
+        interval: For a training value, the steps whose mean is checked.
     """
 
     replayed = False

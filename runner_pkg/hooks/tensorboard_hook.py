@@ -29,9 +29,14 @@ from runner_pkg.registry import HOOKS
 
 @HOOKS.register_module()
 class TensorboardHook(SinkHook):
-    """Curves every `interval` steps, and histograms every `histogram_interval` (0 for none).
+    """Writes curves for TensorBoard.
 
-    Each run writes to a folder of its own in `log_dir`, and goes on there when it is resumed.
+    Args:
+        log_dir: Each run gets a folder in it, and goes on there when it is resumed.
+        interval: Steps between points. A point is the mean over those steps.
+        histogram_interval: Steps between histograms of weights and gradients. With 0 there are
+            none.
+        graph: Whether to trace the model on the first batch.
     """
 
     def __init__(

@@ -20,7 +20,14 @@ from runner_pkg.state.policy import CheckpointPolicy
 
 @HOOKS.register_module()
 class TopKCheckpointHook(Hook):
-    """Files are `top_<metric>_iter_N.pth` in work_dir. `load_best` ends the run with the best."""
+    """Keeps the best models, as `top_<metric>_iter_N.pth` in `work_dir`.
+
+    Args:
+        monitor: A validation metric.
+        k: How many to keep.
+        rule: 'greater' or 'less', where the metric's name does not say which is better.
+        load_best: Whether the run ends with the best one loaded, before `ExportHook` runs.
+    """
 
     # After EMAHook has put the training weights back, and before an export at the end.
     priority = 'BELOW_NORMAL'

@@ -10,9 +10,13 @@ from runner_pkg.registry import HOOKS
 
 @HOOKS.register_module()
 class VisdomHook(SinkHook):
-    """A window for each loss, learning rate and metric, with a point every `interval` steps.
+    """Draws a Visdom window for each loss, learning rate and metric.
 
-    `env` is by default the name of the work folder.
+    Args:
+        server: It can hold a port, a path and `user:password@`.
+        port: Used when `server` names none.
+        env: Visdom's environment. By default it is the name of `work_dir`.
+        interval: Steps between points.
     """
 
     def __init__(

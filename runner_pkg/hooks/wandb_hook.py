@@ -29,7 +29,19 @@ def _check_init_kwargs(init_kwargs: Mapping[str, Any]) -> None:
 
 @HOOKS.register_module()
 class WandbHook(TrackerHook):
-    """`init_kwargs` go to `wandb.init`. What is not given comes from W&B's own variables."""
+    """Sends a run to Weights & Biases. What is not given comes from W&B's own variables.
+
+    Args:
+        project, entity, mode, init_kwargs: For `wandb.init`. `mode='offline'` writes under
+            `work_dir/wandb`.
+        name, tags: The run's name, by default that of `work_dir`, and a list of tags.
+        interval: Steps between points. A point is the mean over those steps, also across the end of
+            an epoch.
+        report, best_checkpoint: Whether to send the HTML report, and the files of `save_best`, at
+            the end.
+        wait: Seconds that the end of a run waits for what is unsent. It does not wait for a server
+            that has failed.
+    """
 
     def __init__(
         self,

@@ -35,7 +35,10 @@ from runner_pkg.registry import STEPS
 
 @STEPS.register_module()
 class PlainStep(Step):
-    """Override `losses` for another objective, or `train` for another update."""
+    """The training step of a plain `nn.Module`.
+
+    Override `losses` for another objective, or `train` for another update.
+    """
 
     def __init__(self, context: StepContext) -> None:
         super().__init__(context)
@@ -102,6 +105,7 @@ class PlainStep(Step):
         return super().is_loss(name) if self._has_own_train else name == 'loss'
 
     def train(self, batch: Any) -> Values:
+        """Run forward, backward and the update for the loader's batch. Returns numbers to log."""
         if self.micro_batches and self.micro_batches.is_on:
             return self.micro_batches.train(batch)
         wrapper, batch = self.learner.optim_wrapper, self.on_device(batch)

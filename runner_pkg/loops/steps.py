@@ -70,8 +70,13 @@ class StepContext:
 
 @dataclass(frozen=True)
 class Evaluated:
-    """`samples` go to the evaluator and `outputs` to hooks. `losses` are averaged over the
-    batches, each by its weight."""
+    """What `Step.evaluate` returns for a batch.
+
+    Args:
+        samples: They go to the metrics.
+        outputs: It goes to the hooks.
+        losses: For each name, pairs of a value and its weight in the mean over the batches.
+    """
 
     samples: list[Any]
     outputs: Any
@@ -124,7 +129,7 @@ class Step:
 
     @property
     def model(self) -> Any:
-        """In an evaluation it is the model itself, with no wrapper around it."""
+        """The model, inside DDP in training, and with no wrapper in an evaluation."""
         return self.learner.model if self.phase == 'train' else self.learner.module
 
     @property
@@ -229,7 +234,9 @@ class Step:
         return loss
 
     def evaluate(self, batch: Any, phase: str, *, samples_wanted: bool) -> Evaluated:
-        """`phase` is 'val' or 'test'. A model's own `val_step` or `test_step` comes first."""
+        """Score one batch of the phase 'val' or 'test'. A model's own `val_step` or `test_step`
+        comes first.
+        """
         train_module, graph, uses_the_loss = self.learner, None, True
         if self.context.eval_step:
             batch = self.on_device(batch)
@@ -386,6 +393,7 @@ class Step:
         return self.loader.samples_in(batch) if self.loader else count_samples(batch) or 1
 
     def on_device(self, batch: Any) -> Any:
+        """Move a batch to the run's device, and keep its type."""
         if self._on_host:
             return batch
         with self._copying():
@@ -435,7 +443,7 @@ def _split_losses(outputs: Any) -> Evaluated:
 
 @STEPS.register_module()
 class ModelStep(Step):
-    """For a model with its own `train_step`, such as mmengine's BaseModel."""
+    """The training step of a model that has its own `train_step`, as mmengine's BaseModel does."""
 
     @contextmanager
     def training(self) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """The hooks that notice what goes wrong in a run, explain it, and go on past it.
 
 The Runner has each as a built-in hook, by the key of the config that `from_setting` takes. They use
-only what any hook may: see docs/extending.md.
+only what any hook may: see docs/reference/extending.md.
 """
 
 from runner_pkg.recovery.check_finite import CheckFiniteHook

@@ -23,9 +23,18 @@ from runner_pkg.timer import Timeline
 
 @dataclass(frozen=True)
 class SaveRequest:
-    """`remove` is deleted once the new file is safe. `last_checkpoint` points to a `latest` one.
+    """A checkpoint that a hook asks for, with `Runner.request_save`.
 
-    With `keep_removed_in`, files on this disk go to a folder of that name beside them instead.
+    Args:
+        path: The file or URL to write.
+        latest: Whether `last_checkpoint` points to it afterwards.
+        optimizer, schedulers: Whether it holds those states.
+        background: Whether training goes on while it is written.
+        remove: Files to delete once the new one is safe.
+        meta: Further entries for the checkpoint's `meta`.
+        backend_args: Options of the file system, for a URL.
+        keep_removed_in: Local files of `remove` move to a folder of this name beside them.
+        leaves_out_frozen: Whether `save_frozen=False` applies to it.
     """
 
     path: str

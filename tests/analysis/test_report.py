@@ -192,3 +192,7 @@ def test_chromium_draws_the_page_in_light_and_dark(run, tmp_path, scheme, is_dar
     counts = {colour: count for count, colour in image.getcolors(1 << 24)}
     first_colour = (0x6B, 0x9B, 0xFF) if is_dark else (0x3B, 0x6F, 0xE0)
     assert counts.get(first_colour, 0) > 200
+
+
+def test_the_title_names_the_run_and_no_timestamp(run):
+    assert re.search('<title>(.*?)</title>', report(run))[1] == 'my run é: tiny'

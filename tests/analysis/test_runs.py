@@ -253,3 +253,23 @@ def test_settings_that_were_given_as_objects_are_compared(here, capsys):
     ]
     assert main(['compare', 'a', 'b']) == 0
     assert 'optim_wrapper.lr: 0.1 -> 0.2' in capsys.readouterr().out
+
+
+@pytest.mark.parametrize('columns', [60, 80, 120])
+def test_the_table_fits_the_terminal_and_loses_no_column(here, capsys, monkeypatch, columns):
+    for lr in (0.01, 0.02):
+        wrapper = dict(optimizer=dict(type='Adam', lr=lr, weight_decay=lr, eps=lr))
+        kit.train(kit.config(f'runs/{"long/" * 2}{"name" * 9}{lr}'), optim_wrapper=wrapper)
+
+    def printed(width):
+        monkeypatch.setenv('COLUMNS', str(width))
+        capsys.readouterr()
+        assert main(['runs', 'runs']) == 0
+        return capsys.readouterr().out
+
+    def words(text):
+        return {word for word in text.split() if 'name' not in word and set(word) != {'-'}}
+
+    narrow = printed(columns)
+    assert max(map(len, narrow.splitlines())) <= columns and 'name0.02' in narrow
+    assert words(narrow) == words(printed(1000))

@@ -79,4 +79,4 @@ def table_of_loaders():
 
 
 def test_the_manuals_table_of_loaders_is_the_matrix():
-    assert '\n'.join(table_of_loaders()) + '\n\n' in (DOCS / 'data.md').read_text()
+    assert '\n'.join(table_of_loaders()) + '\n\n' in (DOCS / 'reference/data.md').read_text()

@@ -22,7 +22,7 @@ def pair():
 
 
 def from_the_manual():
-    blocks = re.findall(r'```python\n(.*?)```', (kit.ROOT / 'docs/train.md').read_text(), re.S)
+    blocks = re.findall(r'```python\n(.*?)```', (kit.ROOT / 'docs/steps.md').read_text(), re.S)
     names = {}
     exec('\n'.join(block for block in blocks if 'gan_step' in block), names)
     return dict(custom_step=dict(type=names['gan_step']), optim_wrapper=names['optim_wrapper'])

@@ -1,4 +1,4 @@
-"""The process stays the user's. docs/process.md lists what a run does to it."""
+"""The process stays the user's. docs/reference/process.md lists what a run does to it."""
 
 import multiprocessing
 import subprocess

@@ -3,12 +3,16 @@
 import csv
 import io
 import math
+import shutil
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rich.cells import cell_len
+
 from runner_pkg.analysis.many.rows import Row, Score, metric_names
-from runner_pkg.analysis.traces.text import format_table, shorten
+from runner_pkg.analysis.traces.text import format_table, printable, shorten
 from runner_pkg.config.diff import value_of
 from runner_pkg.logs.names import is_loss
 from runner_pkg.logs.stored import encodable
@@ -38,6 +42,16 @@ def _short_names(paths: Sequence[str]) -> list[str]:
         )
         names.append(next(alone, path))
     return names
+
+
+def _tail(name: str, width: int) -> str:
+    """The end of a path tells runs apart."""
+    shown = printable(name)
+    return shown if len(shown) <= width else f'...{shown[3 - width :]}'
+
+
+def _width_of(columns: Sequence[Sequence[str]]) -> int:
+    return sum(max(map(cell_len, column)) + 2 for column in columns) - 2
 
 
 def _as_text_in_a_spreadsheet(value: object) -> object:
@@ -94,9 +108,22 @@ class Table:
         return [*titles, 'samples/s', 'ms/step', 'Steps', 'State'], cells, notes
 
     def lines(self) -> list[str]:
+        """As wide as the terminal. Columns that do not fit follow in a table of their own."""
+        width = shutil.get_terminal_size((100, 24)).columns
         titles, cells, notes = self.shown()
-        narrow = [[line[0], *(shorten(cell, 28) for cell in line[1:])] for line in cells]
-        return format_table(titles, narrow) + notes
+        rows = [[_tail(line[0], width // 2), *(shorten(c, 28) for c in line[1:])] for line in cells]
+        names, *rest = zip([shorten(title, 48) for title in titles], *rows, strict=True)
+        blocks = [[names]]
+        for column in rest:
+            if len(blocks[-1]) > 1 and _width_of([*blocks[-1], column]) > width:
+                blocks.append([names])
+            blocks[-1].append(column)
+        lines = []
+        for block in blocks:
+            lines += format_table(
+                [column[0] for column in block], list(zip(*block, strict=True))[1:]
+            )
+        return lines + [line for note in notes for line in textwrap.wrap(note, width)]
 
     def to_json(self) -> dict[str, Any]:
         runs = [

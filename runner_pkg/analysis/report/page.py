@@ -16,7 +16,7 @@ from runner_pkg.logs.failure import Failure
 
 def render(run: Run, found: Diagnosis, failed: Failure | None = None) -> str:
     """`failed` stands in for the failure that the run has saved."""
-    name = (run.info.name if run.info else '') or run.folder.resolve().name
+    name = _name_of(run)
     return document(
         name,
         _heading(name, run, found),
@@ -33,6 +33,13 @@ def render(run: Run, found: Diagnosis, failed: Failure | None = None) -> str:
         times.ranks(run),
         *trace_sections(run.folder, script=run.ranks[0].facts.script),
     )
+
+
+def _name_of(run: Run) -> str:
+    """Its work_dir, and its experiment or config where that is called otherwise."""
+    folder = run.folder.resolve()
+    given = run.info.name.removesuffix(folder.name).rstrip('_') if run.info else ''
+    return ': '.join(dict.fromkeys(filter(None, [folder.parent.name, given])))
 
 
 def _heading(name: str, run: Run, found: Diagnosis) -> Html:

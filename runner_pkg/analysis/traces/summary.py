@@ -62,7 +62,15 @@ def summarize(
     top_level_events_only: bool = False,
     group_by_input_shape: bool = False,
 ) -> str:
-    """The operator table of a trace file. The options are torch's; `row_limit=-1` shows all."""
+    """Build the table of torch's `key_averages().table()` from a trace file.
+
+    Args:
+        path: An exported trace.
+        sort_by: One of torch's keys, or 'self_time_total': the device's time if there are kernels,
+            and else the host's.
+        row_limit: The most rows. With -1 it shows all.
+        max_name_column_width, header, top_level_events_only, group_by_input_shape: As in torch.
+    """
     if sort_by is not None and sort_by not in SORT_KEYS:
         raise InputError(f'Cannot sort by {sort_by!r}.{suggest(sort_by, SORT_KEYS)}')
     trace = read_trace(Path(path), details=True, shapes=group_by_input_shape)

@@ -78,7 +78,11 @@ class SinkContext:
 
 
 class Sink:
-    """Only rank 0's is opened. With `state_dict` and `load_state_dict` it is in each checkpoint."""
+    """Takes the log's records. Subclass it, and give it to `SinkHook`.
+
+    Only rank 0's is opened. If it has `state_dict` and `load_state_dict`, its state is in each
+    checkpoint.
+    """
 
     def open(self, context: SinkContext) -> None:
         """Called before the first record, and again if the runner is used after `close`."""
@@ -87,6 +91,9 @@ class Sink:
         """Training starts from `step`. Drop what is held of later steps, which will come again."""
 
     def write(self, record: Record) -> None:
+        """Take a record, with its `kind`, `iter`, `epoch` and `values`. It is the only method that
+        a subclass needs.
+        """
         raise NotImplementedError
 
     def write_number(self, record: Record) -> None:

@@ -46,8 +46,17 @@ class Result:
 def diagnose(
     work_dir: str | os.PathLike[str] = 'work_dirs/diagnosis', *, steps: int | None = None
 ) -> Iterator[Result]:
-    """Watch the training in the block; then print the summary, and write `diagnosis.json` and
-    `report.html` in `work_dir`. With `steps`, the block ends after that many."""
+    """Watch any training in a `with` block, and then print why it was slow.
+
+    Args:
+        work_dir: Where `diagnosis.json` and `report.html` go.
+        steps: The block ends after that many steps.
+
+    Example:
+        >>> with runner_pkg.diagnose('out', steps=200) as result:
+        ...     trainer.fit(model, loader)
+        >>> result.diagnosis.findings, result.report
+    """
     if steps is not None and (isinstance(steps, bool) or not isinstance(steps, int) or steps < 1):
         raise InputError(f'steps must be a whole number from 1 up, not {steps!r}.')
     folder = Path(work_dir).expanduser().absolute()
