@@ -90,7 +90,10 @@ def _merge(path: Path, output: Path) -> list[merge.Clock]:
 
 def _about_the_clock(clock: merge.Clock) -> str:
     if not clock.collectives:
-        return f"Rank {clock.rank} keeps its machine's clock: it has no collective to check it by."
+        return (
+            f"Rank {clock.rank} keeps its machine's clock, since it has no collective in the same "
+            'step as the lowest rank.'
+        )
     if clock.shift_us:
         return (
             f"Rank {clock.rank}'s clock is moved by {clock.shift_us / 1e3:+,.3f}ms, so that its "

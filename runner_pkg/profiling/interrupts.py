@@ -28,7 +28,6 @@ from runner_pkg.profiling.stacks import Path, path_of
 _TO_ONE_THREAD = 4
 ALL_CPU_TIME, USER_TIME = -2, -3  # the clocks of the calling thread
 _Listener = Callable[[FrameType], None]
-Describe = Callable[[FrameType | None], Path]
 _listeners: list[_Listener] = []
 
 
@@ -101,8 +100,7 @@ class Timer:
     and `slept_at` is where it first was.
     """
 
-    def __init__(self, listener: _Listener, describe: Describe = path_of) -> None:
-        self.describe = describe
+    def __init__(self, listener: _Listener) -> None:
         self.sleeps: list[float] = []
         self.slept_at = path_of(None)
         self.look_every_s = 0.01
@@ -150,9 +148,7 @@ class Timer:
                 idle_s = pause_s + late_s - (time.clock_gettime(cpu_clock) - cpu_s)
                 # It has slept with the interpreter lock, and has given that up just after.
                 has_just_slept = idle_s > late_s > sys.getswitchinterval()
-                place = self.slept_at
-                if not self.sleeps:
-                    place = self.describe(sys._current_frames().get(main))
+                place = self.slept_at if self.sleeps else path_of(sys._current_frames().get(main))
                 # The read lets go of that lock, which wakes a thread that only waits for it.
                 if has_just_slept or _is_asleep(os.pread(file.fileno(), 64, 0)):
                     self._note_sleep(began + pause_s, place, closed)

@@ -13,7 +13,7 @@ from time import perf_counter
 from types import FrameType
 
 from runner_pkg.analysis.timeline import FIRST_STEP, IMPORTING, LOOP_CODE, Stack
-from runner_pkg.profiling.interrupts import Describe, Timer, awake_s, has_wakeup_fd
+from runner_pkg.profiling.interrupts import Timer, awake_s, has_wakeup_fd
 from runner_pkg.profiling.stacks import Path, path_of
 from runner_pkg.timer import HOOK, Timeline
 
@@ -40,13 +40,13 @@ def _add(counts: _Counts, key: tuple[str, Path], seconds: float, samples: int) -
 class Sampler:
     """`phase_of` names the account for a sample of so many seconds, or gives '' to drop it."""
 
-    def __init__(self, phase_of: Callable[[float], str], describe: Describe = path_of) -> None:
+    def __init__(self, phase_of: Callable[[float], str]) -> None:
         self.gap_s: float | None = None  # None lets it grow from `began`
         self.began = perf_counter()
         self.has_run = self._is_sampling = False
         self.counts: _Counts = {}
         self._phase_of = phase_of
-        self._timer, self._random = Timer(self._sample, describe), random.Random()
+        self._timer, self._random = Timer(self._sample), random.Random()
         self._due = self._mean_s = self._slept_s = 0.0
 
     def start(self) -> None:
@@ -98,8 +98,7 @@ class Sampler:
             slept_s, self._slept_s = now - awake_now_s - self._slept_s, now - awake_now_s
             self._count(self._timer.slept_at, min(max(0.0, slept_s), most_s), len(sleeps))
         if awake_now_s >= self._due:
-            path = self._timer.describe(_at_work(frame))
-            self._count(path, self._mean_s + awake_now_s - self._due, 1)
+            self._count(_path_at(frame), self._mean_s + awake_now_s - self._due, 1)
             self._plan(awake_now_s)
         elif self._due < math.inf:  # its signal may have been merged with this one
             self._timer.ring_in(self._due - awake_now_s)
@@ -113,11 +112,11 @@ class Sampler:
         return _described(self.counts.copy(), most)
 
 
-def _at_work(frame: FrameType) -> FrameType | None:
+def _path_at(frame: FrameType) -> Path:
     """Python looks for signals on entering a function, which has then spent nothing yet."""
     code, at = frame.f_code, frame.f_lasti
     entering = at < 0 or (code.co_code[at] == _RESUME and not code.co_code[at + 1] & 3)
-    return frame.f_back if entering else frame
+    return path_of(frame.f_back if entering else frame)
 
 
 def _described(counts: _Counts, most: int) -> list[Stack]:

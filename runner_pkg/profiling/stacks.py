@@ -54,7 +54,6 @@ class Path(NamedTuple):
     frames: tuple[tuple[CodeType, int, bool], ...]
     call: str
     modules: frozenset[str]
-    classes: tuple[str, ...] = ()  # of each frame's `self`, from `path_below` alone
 
     def described(self) -> Site:
         frames = [source.frame_at(*each) for each in reversed(self.frames)]
@@ -80,6 +79,11 @@ def is_own(path: str, module: str) -> bool:
 def is_model_code(frame: FrameType) -> bool:
     """The user's, or that of a library of models or transforms."""
     return _about(frame).kind in (_Kind.OWN, _Kind.LIBRARY)
+
+
+def is_tool(frame: FrameType) -> bool:
+    """torch's own layers and functions, numpy and the like."""
+    return _about(frame).kind is _Kind.TOOL
 
 
 def is_runners(frame: FrameType) -> bool:
@@ -167,30 +171,3 @@ def path_of(frame: FrameType | None) -> Path:
             settled = settled or kind is _Kind.FRAMEWORK
         frame = frame.f_back
     return Path(tuple(frames), call, frozenset(modules))
-
-
-def path_below(top: CodeType, frame: FrameType | None) -> Path:
-    """The functions of the user's and of libraries that `top` has called, without their lines.
-
-    Of the methods of one object, such as a transform, only the first that was called is kept.
-    """
-    found: list[tuple[CodeType, bool, object]] = []
-    call = ''
-    while frame is not None and frame.f_code is not top:
-        kind, name, module, code = _about(frame)
-        if module == 'runner_pkg.profiling':
-            found, call = [], "the diagnosis's own probes"
-        elif kind in (_Kind.OWN, _Kind.LIBRARY):
-            owner = frame.f_locals.get('self') if code.co_varnames[:1] == ('self',) else None
-            same = (n for n, (_, _, inner) in enumerate(found) if inner is owner is not None)
-            found[next(same, len(found)) :] = [(code, kind is _Kind.OWN, owner)]
-        elif kind is _Kind.TOOL and not found:
-            call = name
-        frame = frame.f_back
-    classes = tuple('' if owner is None else type(owner).__name__ for _, _, owner in found)
-    return Path(tuple((code, 0, is_own) for code, is_own, _ in found), call, frozenset(), classes)
-
-
-def is_tool(frame: FrameType) -> bool:
-    """torch's own layers and functions, numpy and the like."""
-    return _about(frame).kind is _Kind.TOOL

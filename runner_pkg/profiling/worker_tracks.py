@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count, groupby
+from itertools import count
 from typing import Any
 
 import msgspec
@@ -22,19 +22,13 @@ from torch.utils.data import get_worker_info
 from runner_pkg.analysis.traces.kinds import LOADER_WORKER
 from runner_pkg.analysis.traces.trace import LOAD_BATCH
 from runner_pkg.compat.loader_tasks import around_the_next_fetch, following_batches
-from runner_pkg.logs.stored import encodable
-from runner_pkg.profiling import source
-from runner_pkg.profiling.sampler import Sampler
-from runner_pkg.profiling.stacks import Path, path_below
 from runner_pkg.profiling.trace_file import Event, Export
+from runner_pkg.profiling.worker_stacks import Function, StackSampler
 
-SAMPLE_GAP_S = 0.001
 LEAST_SHARE = 0.03  # of a batch's time, for a function to get a range
-MAX_DEPTH = 8
 _MARGIN_NS = 1000
 
-_Function = tuple[str, str]  # its name, and where it is defined
-_Calls = list[tuple[list[_Function], int]]  # stacks from the dataset inwards, with nanoseconds
+_Calls = list[tuple[list[Function], int]]  # stacks from the dataset inwards, with nanoseconds
 
 
 @dataclass(frozen=True)
@@ -68,8 +62,7 @@ def _obey(indices: Any, number: int, path: str) -> Any:
 
 
 def _load_batch(number: int, path: str, fetch: Callable[[], Any]) -> Any:
-    sampler = Sampler(lambda _: LOAD_BATCH, partial(path_below, _load_batch.__code__))
-    sampler.gap_s = SAMPLE_GAP_S
+    sampler = StackSampler(_load_batch.__code__)
     worker = getattr(get_worker_info(), 'id', 0)
     start_ns = time.time_ns()
     begun = partial(_Batch, number, worker, os.getpid(), start_ns)
@@ -81,23 +74,12 @@ def _load_batch(number: int, path: str, fetch: Callable[[], Any]) -> Any:
         has_failed = False
         return batch
     finally:
-        end_ns, total_s = time.time_ns(), sum(seconds for seconds, _ in sampler.counts.values())
+        end_ns, total_ns = time.time_ns(), sum(sampler.times_ns.values())
         calls = [
-            (_functions_of(stack), int((end_ns - start_ns) * seconds / total_s))
-            for (_, stack), (seconds, _) in sampler.counts.items()
-            if seconds
+            (list(functions), (end_ns - start_ns) * time_ns // total_ns)
+            for functions, time_ns in sampler.times_ns.items()
         ]
         _append(path, begun(end_ns, calls, has_failed))
-
-
-def _functions_of(stack: Path) -> list[_Function]:
-    functions = []
-    for (code, _, _), owner in zip(reversed(stack.frames), reversed(stack.classes), strict=True):
-        name = f'{owner}.{code.co_name}' if owner else source.function_of(code)
-        functions.append((name, encodable(f'{code.co_filename}:{code.co_firstlineno}')))
-    # A comprehension has the name of the function around it, if that is no inherited method.
-    distinct = [next(same) for _, same in groupby(functions, key=lambda function: function[0])]
-    return [*distinct, *([(stack.call, '')] if stack.call else [])][:MAX_DEPTH]
 
 
 def _append(path: str, batch: _Batch) -> None:
@@ -201,12 +183,12 @@ def _add_tracks(batches: list[_Batch], taken_ns: dict[int, int], export: Export)
         export.add(first_ns, **about, name='process_sort_index', args={'sort_index': pid})
 
 
-def _ranges(calls: _Calls, start_ns: int, end_ns: int) -> Iterator[tuple[int, int, _Function]]:
+def _ranges(calls: _Calls, start_ns: int, end_ns: int) -> Iterator[tuple[int, int, Function]]:
     """A flame graph: each function once, as long as all its calls, and the costliest first.
 
     Each keeps a margin from its neighbours, so that rounding cannot make two of them cross.
     """
-    callees: dict[_Function, _Calls] = {}
+    callees: dict[Function, _Calls] = {}
     for functions, time_ns in calls:
         if functions:
             callees.setdefault(functions[0], []).append((functions[1:], time_ns))

@@ -16,6 +16,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from runner_pkg.analysis.traces.analyze import analyze, changes_between
 from runner_pkg.cli import main
 from runner_pkg.hooks import Hook, ProfilerHook
+from runner_pkg.profiling.worker_stacks import StackSampler
 from tests import kit
 from tests.hooks.test_profiler_hook import read
 from tests.traces import assert_nests
@@ -260,3 +261,24 @@ def test_a_handler_can_read_and_call_all_that_it_can_on_torchs_profiler(tmp_path
             model(torch.ones(4, 4)).sum().backward()
             profiler.step()
     assert len(ours) == 2 and ours == torchs
+
+
+def test_a_transform_that_is_one_operator_is_seen_in_its_own_name():
+    class Product:
+        def __call__(self, matrix):
+            return matrix @ matrix
+
+    def load():
+        with sampler:
+            while not any(('Product.__call__' in dict(stack)) for stack in list(sampler.times_ns)):
+                assert next(tries)
+                Product()(matrix)
+
+    matrix, sampler, tries = (
+        torch.ones(400, 400),
+        StackSampler(load.__code__),
+        iter(range(5000, -1, -1)),
+    )
+    interval_s = sys.getswitchinterval()
+    load()
+    assert sys.getswitchinterval() == pytest.approx(interval_s)

@@ -57,7 +57,8 @@ def sections_of(trace: Trace, name: str, max_rows: int) -> list[Html]:
         for kind in ('phase', 'operator', 'kernel', 'layer')
     )
     phases.sort(key=lambda part: -part.total_us.sum())
-    about = note(' '.join([f'From {name}. Times and calls are means for a step.', *trace.notes]))
+    unit = 'means for a step' if len(trace.steps) else 'for the whole trace, which marks no steps'
+    about = note(' '.join([f'From {name}. Times and calls are {unit}.', *trace.notes]))
     no_layers = 'Not recorded. Use ProfilerHook with with_modules=True, or torch with with_stack.'
     in_layers = 'Own time is without child layers, and with the backward of its operators.'
     sections = [

@@ -16,11 +16,12 @@ LEAST_SHARE = 0.02
 HOST_RATIO, DEVICE_RATIO = 1.3, 1.05
 # Up to this, a factor that the operators have in common may be the machine's and not the code's.
 MOST_DRIFT = 1.6
+NOTED_DRIFT = 1.15
 
 
 @dataclass(frozen=True)
 class Figures:
-    """Of a usual step."""
+    """Of the median step, without page faults. A part of only some steps is spread over all."""
 
     own_us: float = 0.0
     total_us: float = 0.0
@@ -63,11 +64,16 @@ def compare(new: Trace, old: Trace) -> tuple[Pair, list[Change]]:
         [(part, olds[key]) for key, part in news.items() if key in olds and key[0] == 'operator']
     )
     judge = _Judge(LEAST_SHARE * max(new_us, old_us), drift)
+    if not 1 / NOTED_DRIFT < drift < NOTED_DRIFT:
+        notes.append(
+            f'The usual operator takes {drift:.2f} times as long on the host. '
+            'The cause may be the machine, its load or the size of a batch.'
+        )
     new_faults_us, old_faults_us = _in_faults_us(new), _in_faults_us(old)
     if new.faults.size and old.faults.size and abs(new_faults_us - old_faults_us) > judge.least_us:
         notes.append(
             f'Page faults take {format_time(old_faults_us)} -> {format_time(new_faults_us)} of CPU '
-            'time in a step. They differ from run to run, and do not count as a change.'
+            'time in a step. They differ from run to run, and are left out of the parts.'
         )
     changes = []
     for kind, name in {**news, **olds}:
@@ -136,7 +142,11 @@ def _figures(part: Part | None) -> Figures:
     if part is None:
         return Figures()
     share = float(_is_active(part).mean())
-    columns = part.own_us, part.total_us, part.calls
+    columns = (
+        part.own_us - part.faults_us,
+        (part.total_us - part.total_faults_us).clip(0),
+        part.calls,
+    )
     return Figures(*(share * _median(_active(part, column)) for column in columns))
 
 

@@ -1,5 +1,6 @@
 """Joining the traces of several ranks into one file, on one clock."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import orjson
 
 from runner_pkg.analysis.traces.intervals import covered_by
 from runner_pkg.analysis.traces.kinds import Kind
@@ -61,7 +61,7 @@ def recorded(trace: Trace) -> Recorded:
     issued_ns = np.array(issued, dtype=np.int64)
     begun = np.searchsorted(trace.start_ns[trace.steps], issued_ns, side='right')
     # NCCL's kernel may be named as that of a send, whatever the range around its launch says.
-    names = [trace.name_of(event) for event in events]
+    names = [trace.name_of(event) for event in events.tolist()]
     for name in (name for name in trace.names if name.startswith('nccl:')):
         ranges = covered_by(trace, trace.ranges(name) & trace.named(name.__eq__))
         for position in np.flatnonzero(ranges.within_ns(issued_ns, issued_ns + 1)):
@@ -107,7 +107,7 @@ def _clock(file: str, rank: int, matched: Ints) -> Clock:
         apart_ns = other_end_ns - end_ns
         usual_ns = int(np.median(apart_ns))
         agreeing = (np.abs(apart_ns - usual_ns) <= abs(usual_ns) / 2).sum()
-        if min(agreeing, overlapping(usual_ns)) >= 0.75 * len(end_ns):
+        if agreeing >= 0.75 * len(end_ns):
             shift_ns = max((0, usual_ns), key=overlapping)
     return Clock(file, rank, shift_ns / 1000, len(end_ns), overlapping(shift_ns))
 
@@ -165,7 +165,7 @@ def merged(traces: Sequence[Recorded], clocks: Sequence[Clock]) -> Iterator[byte
         t.first_ns + round(c.shift_us * 1000) for t, c in zip(traces, clocks, strict=True)
     )
     ranks = [{'rank': clock.rank, 'shift_us': clock.shift_us} for clock in clocks]
-    yield MERGED_START + orjson.dumps({'format': FORMAT, 'traces': ranks})
+    yield MERGED_START + _json({'format': FORMAT, 'traces': ranks})
     yield b',"displayTimeUnit":"ms","baseTimeNanoseconds":%d,"traceEvents":[' % origin_ns
     renumbering = _Renumbering()
     for trace, clock in zip(traces, clocks, strict=True):
@@ -173,8 +173,13 @@ def merged(traces: Sequence[Recorded], clocks: Sequence[Clock]) -> Iterator[byte
         for batch in Scanner(trace.path).batches():
             kept = [e for e in batch if _move(e, offset_ns) and renumbering.apply(e, clock)]
             if kept:
-                yield orjson.dumps(kept)[1:-1] + b',\n'
-    yield orjson.dumps(list(renumbering.process_events()))[1:] + b'}\n'
+                yield _json(kept)[1:-1] + b',\n'
+    yield _json(list(renumbering.process_events()))[1:] + b'}\n'
+
+
+def _json(value: object) -> bytes:
+    """orjson would refuse a name that holds half of a surrogate pair."""
+    return json.dumps(value, separators=(',', ':')).encode()
 
 
 def _move(event: Any, offset_ns: int) -> bool:

@@ -91,11 +91,6 @@ def describe_pair(pair: Pair) -> list[str]:
     of_rank = '' if pair.rank is None else f' on rank {pair.rank}'
     times = f'{format_time(pair.old_step_us)} -> {format_time(pair.new_step_us)}'
     lines = [f'Old: {pair.old_file}', f'New: {pair.new_file}', f'Median step{of_rank}: {times}']
-    if not 0.87 < pair.drift < 1.15:
-        lines.append(
-            f'The usual operator takes {pair.drift:.2f} times as long on the host. '
-            'The cause may be the machine, its load or the size of a batch.'
-        )
     return lines + pair.notes
 
 
@@ -103,10 +98,13 @@ def render_changes(comparison: Comparison) -> list[str]:
     lines = [line for pair in comparison.compared[:_TOP_SHOWN] for line in describe_pair(pair)]
     if not comparison.changes:
         return [*lines, 'No phase, layer, operator or kernel has changed beyond the noise.']
-    titles = 'Change', 'Own time', 'With all inside', 'Calls', 'Name'
     for kind in dict.fromkeys(change.kind for change in comparison.changes):
         own = [change for change in comparison.changes if change.kind == kind]
-        rows = [titles, *map(_change_cells, own[:_CHANGES_SHOWN])]
+        whole = 'Forward, with children' if kind == 'layer' else 'With all inside'
+        rows = [
+            ('Change', 'Own time', whole, 'Calls', 'Name'),
+            *map(_change_cells, own[:_CHANGES_SHOWN]),
+        ]
         lines += ['', f'{kind.capitalize()}s, in a step:', *align_columns(rows, '>>>><', '  ')]
         if len(own) > _CHANGES_SHOWN:
             lines.append(f'  and {len(own) - _CHANGES_SHOWN} more, which --json and --html have')

@@ -113,7 +113,17 @@ def _jobs(traces: Sequence[Breakdown]) -> list[list[Breakdown]]:
             steps = tuple(step.name for step in trace.steps)
             job = trace.file if trace.rank is None else (trace.world_size, steps)
             jobs[job][trace.rank] = trace
-    return [list(ranks.values()) for ranks in jobs.values()]
+    # In a window that lacks a rank which others have, the wait for it would look like traffic.
+    groups = [list(ranks.values()) for ranks in jobs.values()]
+    return [
+        group
+        for group in groups
+        if not any(_ranks_of(group) < _ranks_of(other) for other in groups)
+    ]
+
+
+def _ranks_of(job: list[Breakdown]) -> set[tuple[int | None, int | None]]:
+    return {(trace.rank, trace.world_size) for trace in job}
 
 
 def _exchange_share(trace: Breakdown) -> float:

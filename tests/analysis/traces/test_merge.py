@@ -68,3 +68,18 @@ def test_collectives_that_are_not_the_same_ones_move_no_clock(tmp_path, capsys):
         write(tmp_path / f'{rank}.json', events, distributedInfo={'rank': rank})
     merge(tmp_path)
     assert 'Only 0 of its 4 collectives overlap' in capsys.readouterr().out
+
+
+def test_a_name_that_is_no_valid_unicode_is_kept(tmp_path):
+    write(tmp_path / 't.json', [span('half \ud800', 0, 5)])
+    assert merge(tmp_path)[0][0]['name'] == 'half \ud800'
+
+
+def test_a_window_that_lacks_a_rank_does_not_make_waiting_into_communication(tmp_path):
+    for rank, first in ((0, 0), (1, 0), (0, 10)):
+        events = []
+        for step in range(first, first + 3):
+            exchange = span('gloo:all_reduce', 100 * step + 40 + 58 * rank, 60 - 58 * rank, tid=2)
+            events += [span(f'ProfilerStep#{step}', 100 * step, 100), exchange]
+        write(tmp_path / f'{rank}_{first}.json', events, distributedInfo={'rank': rank})
+    assert [finding.cause for finding in analyze(tmp_path).findings] == ['straggler']
