@@ -259,7 +259,9 @@ class Runner(LoggingAPI, MMEngineAPI):
             self._build_for_training()
             with self.stopper.catching_signals():
                 self._call_before_run()
-                if self._loader.load_for_training():  # False if the saved run had finished
+                if (
+                    self._checkpoint_loader.load_for_training()
+                ):  # False if the saved run had finished
                     with self._training():
                         self._run_train_loop()
                 self._call_after_run()
@@ -275,7 +277,7 @@ class Runner(LoggingAPI, MMEngineAPI):
         self.checkpointer.finish_load()  # generators come last, since hooks may have drawn
         while True:
             try:
-                with self.checkpointer.saving_at_the_end():  # also after a signal or a halt
+                with self.checkpointer.interruptions.saving_at_the_end():
                     self.call_hook('before_steps')
                     self.train_loop.run()
                 break
@@ -324,7 +326,9 @@ class Runner(LoggingAPI, MMEngineAPI):
             environment.while_training(self._settings.env),
             reseeding_recurrent_layers(self.train_module, wanted=self.deterministic),
         ):
-            self._context.describe('train', str(self.device), resumes=self._loader.request.resumes)
+            self._context.describe(
+                'train', str(self.device), resumes=self._checkpoint_loader.request.resumes
+            )
             services.announce_training(self._context, self.train_module, self.loops)
             self.timeline.switch(self.timeline.other)
             self.timeline.begin_ticks()
@@ -356,7 +360,7 @@ class Runner(LoggingAPI, MMEngineAPI):
             )
             path = predictions_path(output, self._folder.path)
             self._call_before_run()
-            self._loader.load_for_evaluation()
+            self._checkpoint_loader.load_for_evaluation()
             with averaged_weights(self.hooks), evaluating(self.train_module.module):
                 broadcast_state(self.train_module.module, only_buffers=True)
                 count = write_predictions(
@@ -372,7 +376,7 @@ class Runner(LoggingAPI, MMEngineAPI):
         with self._running(phase), self.stopper.catching_signals():
             loop = self._eval_loop(phase)
             self._call_before_run()
-            self._loader.load_for_evaluation()
+            self._checkpoint_loader.load_for_evaluation()
             metrics: dict[str, Any] = loop.run()
             self._call_after_run()
             self.checkpointer.finish_saves()
@@ -569,7 +573,7 @@ class Runner(LoggingAPI, MMEngineAPI):
             strict: Whether a missing or a surplus key is an error.
             revise_keys: Pairs of a regular expression and its replacement in the file's keys.
         """
-        return self._loader.read_weights(
+        return self._checkpoint_loader.read_weights(
             os.fspath(filename), strict=strict, phase=self.phase, renames=revise_keys
         )
 
@@ -582,7 +586,9 @@ class Runner(LoggingAPI, MMEngineAPI):
     ) -> None:
         """Go to where a checkpoint was made. `train()` goes on from there."""
         self._build_lazy_parts()
-        self._loader.resume_now(os.fspath(filename), resume_optimizer, resume_param_scheduler)
+        self._checkpoint_loader.resume_now(
+            os.fspath(filename), resume_optimizer, resume_param_scheduler
+        )
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -693,10 +699,10 @@ class Runner(LoggingAPI, MMEngineAPI):
         )
         state.attributes.step = self.step.own_parts()
         self.checkpointer = Checkpointer(context, state, self.loops, self._dispatcher, self.stopper)
-        self._loader = CheckpointLoader(
+        self._checkpoint_loader = CheckpointLoader(
             self.checkpointer, self._start_request, self.load_checkpoint
         )
-        self.restore_points = RestorePoints(self.checkpointer, self._loader)
+        self.restore_points = RestorePoints(self.checkpointer, self._checkpoint_loader)
         for name, part in (('loss', self.loss), ('custom_step', self.step)):
             if isinstance(part, Stateful) and not (name == 'loss' and isinstance(part, nn.Module)):
                 self.register_state(name, part)

@@ -104,19 +104,19 @@ class MMEngineAPI:
 
     @property
     def _resume(self) -> bool:
-        return self._runner._loader.resumes
+        return self._runner._checkpoint_loader.resumes
 
     @_resume.setter
     def _resume(self, resume: bool | str) -> None:
-        self._runner._loader.ask(resume=resume, load_from=self._load_from)
+        self._runner._checkpoint_loader.ask(resume=resume, load_from=self._load_from)
 
     @property
     def _load_from(self) -> str | None:
-        return self._runner._loader.request.load_from
+        return self._runner._checkpoint_loader.request.load_from
 
     @_load_from.setter
     def _load_from(self, load_from: str | None) -> None:
-        loader = self._runner._loader
+        loader = self._runner._checkpoint_loader
         loader.ask(resume=loader.request.resume, load_from=load_from)
 
     @property
@@ -157,9 +157,12 @@ class MMEngineAPI:
     def load_or_resume(self) -> None:
         """Do now what `resume` and `load_from` ask for."""
         runner = self._runner
-        if runner._settings.get('train_cfg') is not None and runner._loader.request.resume:
+        if (
+            runner._settings.get('train_cfg') is not None
+            and runner._checkpoint_loader.request.resume
+        ):
             runner._build_lazy_parts()
-        runner._loader.load_now()
+        runner._checkpoint_loader.load_now()
 
     def dump_config(self) -> None:
         """Copy the config into `work_dir`, for OpenMMLab's tools. Its secrets are masked."""

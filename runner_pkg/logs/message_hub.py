@@ -21,6 +21,7 @@ class RunHub(MessageHub):  # type: ignore[misc]
         super().__init__(name)
         self.kept = kept
         # By owner. Each hears a key and the steps at which it was not finite, as those are read.
+        # `CheckFiniteHook`, in recovery/check_finite.py, is the one that stops the run.
         self.non_finite_listeners: dict[object, Callable[[str, list[int]], None]] = {}
 
     def history(self, key: str, resumed: bool = True) -> History:

@@ -120,7 +120,8 @@ class EvalLoop:
         self.batch = self.error = None
         # Inside a hook the state is not whole, so a stop waits for the end of the stage.
         self._may_stop = (
-            self.runner.checkpointer.may_cut_a_validation_short and not self.runner.in_hook
+            self.runner.checkpointer.interruptions.may_cut_a_validation_short
+            and not self.runner.in_hook
         )
         try:
             timeline = self.runner.timeline

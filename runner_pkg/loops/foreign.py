@@ -54,7 +54,7 @@ class ForeignLoopAdapter(StageTimer):
             runner.train_loop.run()
         except Halt as halt:
             self._dispatcher.listener = None
-            runner.checkpointer.save_on_stop(halt)
+            runner.checkpointer.interruptions.save_on_stop(halt)
             runner.checkpointer.save_at_the_end()
             runner.call_hook('after_train')
         finally:
@@ -79,10 +79,10 @@ class ForeignLoopAdapter(StageTimer):
             runner.call_hook('before_steps')
             if runner.loops.foreign_val_due:  # a stop cut it short
                 runner.val_loop.run()
-        elif stage == 'before_train_iter' and checkpointer.is_first_step:
-            checkpointer.before_first_step()
-        elif stage == 'after_train_iter' and checkpointer.is_first_step:
-            checkpointer.after_first_step()
+        elif stage == 'before_train_iter' and checkpointer.first_step.is_due:
+            checkpointer.first_step.before_model()
+        elif stage == 'after_train_iter' and checkpointer.first_step.is_due:
+            checkpointer.first_step.after_hooks()
         elif stage == 'after_val':
             runner.loops.foreign_val_due = False
             checkpointer.update_sidecar(validated=True)

@@ -219,7 +219,7 @@ class Step:
         return SkippedStep()
 
     def train(self, batch: Any) -> Values:
-        """Forward, backward and the update."""
+        """Forward, backward and the update. See `PlainStep` in plain_step.py, and `ModelStep`."""
         raise NotImplementedError
 
     def is_loss(self, name: str) -> bool:

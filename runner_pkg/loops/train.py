@@ -27,7 +27,7 @@ from runner_pkg.data.seeking import sampler_of, set_epoch
 from runner_pkg.data.sharding import has_an_exact_length, is_divided
 from runner_pkg.distributed import comm
 from runner_pkg.errors import ConfigError
-from runner_pkg.loops.steps import Step
+from runner_pkg.loops.steps import Step, Values
 from runner_pkg.loops.stopping import Halt
 from runner_pkg.loops.triggers import ValidationPlan
 from runner_pkg.registry import LOOPS
@@ -154,37 +154,41 @@ class TrainLoop(StockLoopNames):
         return (self.epoch, self.max_epochs) if self.by_epoch else (self.iter, self.max_iters)
 
     def run(self) -> nn.Module:
-        """Take the steps that are left."""
+        """Take the steps that are left. See `EpochBasedTrainLoop` and `IterBasedTrainLoop`."""
         raise NotImplementedError
 
     def run_iter(self, batch_idx: int, batch: Any) -> None:
         """One step, with its hooks."""
-        runner, step, timeline = self.runner, self.step, self.runner.timeline
+        runner, first_step = self.runner, self.runner.checkpointer.first_step
         self.batch = batch
         if self._checks_the_batch:
             self._check_first_batch(batch)
-        if is_first := runner.checkpointer.is_first_step:
-            runner.checkpointer.before_first_hooks()
+        if is_first := first_step.is_due:  # a resume restores the last of its state here
+            first_step.before_hooks()
         runner.call_hook('before_train_iter', batch_idx=batch_idx, data_batch=batch)
         if is_first:
-            runner.checkpointer.before_first_step()
-        skips = self.loader.skips
-        if (skips.samples or skips.steps) and self.skips_this_step:
-            outputs = step.skip(is_last=self.iter + 1 == self.max_iters)
-        else:
-            outer = timeline.switch(timeline.forward)
-            if step.is_sharded:
-                step.set_gradient_sync()
-            outputs = step.stand_in(batch) if self.loader.stand_ins else step.train(batch)
-            timeline.steps += 1
-            timeline.switch(outer)
+            first_step.before_model()
+        outputs = self._take_step(batch)
         if is_first:
-            runner.checkpointer.inside_first_step()
+            first_step.after_model()
         runner.call_hook('after_train_iter', batch_idx=batch_idx, data_batch=batch, outputs=outputs)
         if is_first:
-            runner.checkpointer.after_first_step()
+            first_step.after_hooks()
         self.batch = None
         self.iter += 1
+
+    def _take_step(self, batch: Any) -> Values:
+        """`step` is a `PlainStep`, or for a model with its own `train_step` a `ModelStep`."""
+        step, timeline, skips = self.step, self.runner.timeline, self.loader.skips
+        if (skips.samples or skips.steps) and self.skips_this_step:
+            return step.skip(is_last=self.iter + 1 == self.max_iters)
+        outer = timeline.switch(timeline.forward)
+        if step.is_sharded:
+            step.set_gradient_sync()
+        outputs = step.stand_in(batch) if self.loader.stand_ins else step.train(batch)
+        timeline.steps += 1
+        timeline.switch(outer)
+        return outputs
 
     @property
     def skips_this_step(self) -> bool:
@@ -233,7 +237,7 @@ class TrainLoop(StockLoopNames):
 
     def _begin_epoch(self, *, again: bool) -> None:
         """After a resume inside an epoch, hooks still need the call to set that epoch up."""
-        with self.runner.checkpointer.beginning_an_epoch(again=again):
+        with self.runner.checkpointer.interruptions.beginning_an_epoch(again=again):
             self.loader.before_epoch_hooks(self.runner.device, again=again)
             self.runner.call_hook('before_train_epoch')
             self.runner.train_module.set_training()
@@ -255,7 +259,9 @@ class TrainLoop(StockLoopNames):
 
     def _validate(self) -> None:
         runner = self.runner
-        with runner.checkpointer.undoing_if_cut_short():  # the validation is then still due
+        with (
+            runner.checkpointer.interruptions.undoing_if_cut_short()
+        ):  # the validation is then still due
             runner.val_loop.run()
         runner.timeline.validations += 1
         self.val_due = False
@@ -385,7 +391,7 @@ class EpochBasedTrainLoop(TrainLoop):
         compares = comm.world_size() > 1 and not self.iter and not is_divided(loader.dataloader)
         for batch in self._batches(with_all_ranks=self._ranks_may_differ):
             if self.iter == first_step:
-                runner.checkpointer.note_first_batch()
+                runner.checkpointer.interruptions.note_first_batch()
             if self.iter == self.max_iters:  # the loader's length was too low
                 self.max_iters = UNKNOWN
                 self._plan_last_update()

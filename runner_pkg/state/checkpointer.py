@@ -4,7 +4,7 @@ import os
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import cast
@@ -16,10 +16,10 @@ from runner_pkg import __version__
 from runner_pkg.compat.optim import changes_to, count_from
 from runner_pkg.distributed import comm
 from runner_pkg.distributed.fsdp import is_sharded
-from runner_pkg.errors import ConfigError, NonFiniteError, ResumeWarning, StepError
+from runner_pkg.errors import NonFiniteError, ResumeWarning
 from runner_pkg.loops.built import Loops
 from runner_pkg.loops.dispatch import Dispatcher
-from runner_pkg.loops.stopping import Halt, Refusal, Stopper
+from runner_pkg.loops.stopping import Stopper
 from runner_pkg.loops.train import Position
 from runner_pkg.snapshot.arrays import digests_of, has_readable_bytes
 from runner_pkg.snapshot.snapshot import Snapshot
@@ -27,7 +27,9 @@ from runner_pkg.state import replaced
 from runner_pkg.state.catalog import Catalog
 from runner_pkg.state.clients import Arguments
 from runner_pkg.state.context import RunContext
+from runner_pkg.state.first_step import FirstStep
 from runner_pkg.state.frozen import FrozenWeights
+from runner_pkg.state.interruptions import Interruptions
 from runner_pkg.state.layout import FORMAT, Checkpoint, Meta, RankState, SharedState, Sidecar
 from runner_pkg.state.plain import Flattener, without_arrays
 from runner_pkg.state.policy import CheckpointPolicy, catalog_of, policies_of
@@ -35,10 +37,8 @@ from runner_pkg.state.rolling import Rolling
 from runner_pkg.state.run_state import RunState
 from runner_pkg.state.saving import Saver, SaveRequest
 from runner_pkg.state.undoing import (
-    StageUndo,
     has_hooks_on_validation,
     hook_layers_again,
-    setting_up_again,
 )
 
 # When the hooks of one of these stages have run, the state is whole and can be saved.
@@ -98,8 +98,8 @@ class Checkpointer:
         self.resumed: Resumed | None = None
         # Why the run will differ from one that never stopped, for a hook to take and report.
         self.resume_warnings: list[ResumeWarning] = []
-        self.has_deferred = self.is_first_step = False
-        self.may_cut_a_validation_short = True
+        self.has_deferred = False
+        self.first_step, self.interruptions = FirstStep(self), Interruptions(self)
         self.rolling = Rolling(context.hub, lambda: context.timeline.clock())
         self.frozen = FrozenWeights(saved=context.settings.get('save_frozen', True))
         self.saver = Saver(
@@ -110,8 +110,6 @@ class Checkpointer:
         # For going back to one of the last two files, by its id. None unless the run may go back.
         self.snapshots: dict[str, Snapshot] | None = None
         self.first_snapshot: Snapshot | None = None  # with the arrays that later files lack
-        self._before_epoch: StageUndo | None = None
-        self._whole_after: BaseException | None = None  # an error whose effects are undone
         self._knows_initial_state = self._has_reserved_memory = False
         self._is_training = self.is_paused = False
         self._saved_at = -1  # the step of the last save that is more than a best model
@@ -120,6 +118,11 @@ class Checkpointer:
     def stage(self) -> str | None:
         """The stage whose hooks are running."""
         return self._dispatcher.stage
+
+    @property
+    def has_unsaved_steps(self) -> bool:
+        saved_at = max(0, self._saved_at, self.latest.position.iter if self.latest else 0)
+        return self.loops.iter > saved_at
 
     def policies(self) -> list[CheckpointPolicy]:
         return policies_of(self._dispatcher.hooks, self.context.folder.work_dir)
@@ -141,7 +144,7 @@ class Checkpointer:
         self.resume_warnings += self.state.begin()
         with self.paused(), self.context.timeline.during(self.context.timeline.startup):
             hook_layers_again(self.state, self.loops, self._dispatcher)
-        self.has_deferred = self.is_first_step = self._is_training = True
+        self.has_deferred = self.first_step.is_due = self._is_training = True
         self.rolling.restart_clock()
         if self._dispatcher.is_used('on_bad_step'):
             self.prepare_to_go_back()
@@ -150,24 +153,6 @@ class Checkpointer:
         if self.snapshots is None:
             self.snapshots, self.state.attributes.tracker.keeps_all = {}, True
             self.first_snapshot = self.state.snapshot_for_going_back(with_arrays=True)
-
-    def before_first_hooks(self) -> None:
-        """A hook that sets each group's rate must find the groups that training has added."""
-        if self.state.can_regroup_now:
-            self.resume_warnings += self.state.optimizers.load_deferred()
-
-    def before_first_step(self) -> None:
-        """Hooks have had their chance to set things up again."""
-        self.load_deferred()
-        self.inside_first_step()
-
-    def inside_first_step(self) -> None:
-        """Much is set up on first use, and a resume must tell the model's from the hooks'."""
-        self.state.attributes.tracker.look()
-
-    def after_first_step(self) -> None:
-        self.is_first_step = False
-        self.resume_warnings += self.state.attributes.after_first_step()
 
     def load_deferred(self, *, optimizers: bool = True) -> None:
         """Restore the layers and optimizers that training had changed, unless hooks have."""
@@ -179,95 +164,6 @@ class Checkpointer:
         for wrapper in self.state.train_module.wrappers:
             count_from(wrapper, self.loops.iter, self.loops.max_iters)
 
-    @contextmanager
-    def beginning_an_epoch(self, *, again: bool) -> Iterator[None]:
-        """Around `before_train_epoch`, which after a resume inside an epoch runs `again`."""
-        if again:
-            with setting_up_again(self.state, self.loops):
-                yield
-            return
-        self.before_first_hooks()
-        if self._would_save_after_an_error():  # of the epoch's first batch
-            self._before_epoch = StageUndo(self.state, ('before_train_epoch',))
-        yield
-
-    def note_first_batch(self) -> None:
-        self._before_epoch = None
-
-    @contextmanager
-    def undoing_if_cut_short(self) -> Iterator[None]:
-        """Around a validation. What a stop or an error saves must be as it was before it."""
-        timeline = self.context.timeline
-        self.load_deferred(optimizers=False)
-        with timeline.during(timeline.validation):
-            before = StageUndo(self.state)
-        self.may_cut_a_validation_short = before.is_whole
-        try:
-            with timeline.during(timeline.validation):
-                yield
-        except Halt:
-            before.undo()
-            raise
-        except Exception as error:
-            if before.is_whole and self._would_save_after_an_error():
-                with suppress(RuntimeError):  # the device may have failed
-                    before.undo()
-                    self._whole_after = error
-            raise
-        finally:
-            self.may_cut_a_validation_short = True
-
-    @contextmanager
-    def saving_at_the_end(self) -> Iterator[None]:
-        """Around the steps. A stop unwinds to here, and only one by a signal goes further."""
-        try:
-            yield
-        except Halt as halt:
-            self.save_on_stop(halt)
-        except Exception as error:
-            stop = self.stopper.wanted
-            if stop and stop.signal and comm.world_size() == 1 and self._can_be_undone(error):
-                self._undo(error)  # the signal has killed a worker that was only starting
-                self.save_on_stop(stop)
-            self._save_if_whole_after(error)
-            raise
-        finally:
-            self._before_epoch = self._whole_after = None
-        self.save_at_the_end()
-
-    def _would_save_after_an_error(self) -> bool:
-        """Among many ranks, the others have gone on into the next step by then."""
-        saved_at = max(0, self._saved_at, self.latest.position.iter if self.latest else 0)
-        is_unsaved = self.loops.iter > saved_at and not self.is_paused
-        return is_unsaved and comm.world_size() == 1 and bool(self.policies())
-
-    def _can_be_undone(self, error: Exception) -> bool:
-        """Whether it is the training loader's, or a validation's."""
-        loader = self.loops.loaders().get('train')
-        is_of_loader = loader is not None and loader.error is error
-        return not isinstance(error, StepError) and (is_of_loader or self._whole_after is error)
-
-    def _undo(self, error: Exception) -> None:
-        loader = self.loops.loaders().get('train')
-        self.requests.clear()  # their stage never ended
-        if loader and loader.error is error:
-            loader.undo_failed_load()
-            if self._before_epoch:
-                self._before_epoch.undo()
-
-    def _save_if_whole_after(self, error: Exception) -> None:
-        logger = self.context.logger
-        if not (self._can_be_undone(error) and self._would_save_after_an_error()):
-            return
-        try:
-            self._undo(error)
-            path = self.save_here()
-        except Exception as also:  # the user must see the first error
-            logger.error(f'Could not save after the error: {also}', extra={'file_only': True})
-        else:
-            logger.add_to(error, f'Saved {path}; --resume goes on from it.')
-            logger.info(f'Saved {path} before the error ends the run.')
-
     def save_if_overdue(self) -> None:
         """Between steps, once the ranks have met."""
         if self.rolling.is_agreed and self.loops.iter != self._saved_at:
@@ -277,23 +173,6 @@ class Checkpointer:
     def on_sync(self) -> None:
         if self._is_training and self.policies():
             self.rolling.is_agreed = comm.any_rank([self.rolling.is_due])[0]
-
-    def save_on_stop(self, halt: Halt) -> None:
-        """After a signal, `max_time` or `runner.halt`."""
-        logger, timeline, self.stopper.halted = self.context.logger, self.context.timeline, halt
-        timeline.switch(timeline.other)
-        halt.checkpoint = self.save_here() if halt.save else None
-        advice = f' Saved {halt.checkpoint}; --resume goes on from it.' if halt.save else ''
-        if isinstance(halt, Refusal):
-            raise ConfigError(f'{halt.reason}{advice}')
-        say = logger.warning if halt.signal else logger.info
-        say(f'Stopped after step {self.loops.iter}: {halt.reason}.{advice}')
-        self.state.generators.hold()  # so that another `train()` goes on exactly from here
-        for loader in self.loops.loaders().values():
-            if loader.batch:
-                loader.suspend()
-        if halt.signal:
-            raise halt
 
     def save_at_the_end(self) -> None:
         """So that hooks find every file whole in `after_train`."""
