@@ -17,6 +17,7 @@ from runner_pkg.data.indexed import IndexedReader
 from runner_pkg.data.loader_objects import Elsewhere, LoaderObjects
 from runner_pkg.data.loader_state import LoaderState
 from runner_pkg.data.probe import END, LoaderProbe
+from runner_pkg.data.samples import first_axis_grows
 from runner_pkg.data.seeking import batch_size_of, can_seek, sampler_of, seek
 from runner_pkg.data.skips import Skips
 from runner_pkg.data.starting import WorkerPool
@@ -24,6 +25,7 @@ from runner_pkg.data.streams import StreamReader
 from runner_pkg.distributed import comm, rng
 from runner_pkg.errors import ResumeWarning, RunError
 from runner_pkg.snapshot.records import Changes
+from runner_pkg.snapshot.snapshot import Snapshot
 from runner_pkg.timer import Phase, Timeline
 
 ResumeData = Literal['exact', 'state_dict', 'new_pass']
@@ -72,6 +74,7 @@ class ResumableLoader:
         self.dataloader, is_indexed = dataloader, can_seek(dataloader)
         self.objects = LoaderObjects(dataloader, self.elsewhere, is_stream=not is_indexed)
         workers.objects[id(self)] = self.objects
+        self._are_samples_first: bool | None = None
         self.pool, self.check = WorkerPool(self), DataCheck(self)
         self._reader = IndexedReader(self) if is_indexed else StreamReader(self)
 
@@ -134,8 +137,21 @@ class ResumableLoader:
         counted, indices = count_samples(batch), self.awaited_indices(in_step=True)
         if not hasattr(indices, '__len__') or self.dataloader.batch_sampler is None:
             return counted or count_samples(getattr(batch, '__dict__', None)) or 1
-        # Fewer than were asked for, along the first axis, means that collate has dropped some.
-        return counted if counted and not _has_axis(batch, len(indices)) else len(indices)
+        # Collate may have dropped some, or have made several of each, as with crops.
+        if not counted or counted == len(indices):
+            return len(indices)
+        may_be_time = _has_axis(batch, len(indices)) and not self._has_samples_first(indices)
+        return len(indices) if may_be_time else counted
+
+    def _has_samples_first(self, indices: Any) -> bool:
+        """Shapes cannot tell 8 steps of time for 3 samples from 8 crops with 3 channels."""
+        if self._are_samples_first is None:
+            before = Snapshot(self.objects.content.walker, device=torch.device('cpu'))
+            try:
+                self._are_samples_first = first_axis_grows(self.dataloader, indices)
+            finally:
+                before.restore()
+        return self._are_samples_first
 
     def batches(
         self, starting: Phase, waiting: Phase, *, with_all_ranks: bool = False

@@ -1,11 +1,13 @@
 """Looking at single samples of an indexed dataset, outside a pass."""
 
 import bisect
+import copy
 import os
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -13,6 +15,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset, SubsetRandomSampler
 
+from runner_pkg.data.batches import count_samples
 from runner_pkg.data.seeking import sampler_of
 from runner_pkg.data.workers import IndicesWithSeed
 from runner_pkg.distributed.rng import seed_host
@@ -44,6 +47,21 @@ def load_aside(
         if seed is not None and not count:
             seed_host(*seed)
         yield next(iterator)
+
+
+def first_axis_grows(dataloader: Any, indices: Any) -> bool:
+    """Whether collating each of these samples twice makes the batch's first axis longer."""
+    collate = partial(_rows_once_and_twice, dataloader.collate_fn)
+    once, twice = next(load_aside(dataloader, [indices], ('axis',), collate_fn=collate))
+    return bool(twice >= 1.5 * once > 0)
+
+
+def _rows_once_and_twice(collate: Callable[[Any], Any], samples: Any) -> tuple[int, int]:
+    """A dataset's `__getitems__` may give a batch that is no list, and cannot be doubled."""
+    if not isinstance(samples, list):
+        return 0, 0
+    doubled = copy.deepcopy(samples) + copy.deepcopy(samples)  # collate may change them
+    return count_samples(collate(samples)) or 0, count_samples(collate(doubled)) or 0
 
 
 def chosen_indices(loader: Any) -> tuple[Any, Any]:

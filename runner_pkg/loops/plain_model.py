@@ -151,7 +151,8 @@ def as_samples(output: Any, prediction: Any, target: Any, count: int) -> list[Sa
         if output.get('target') is not None:
             target = output['target']
             lengths = {_length_of(prediction), _length_of(target)}
-            count = (len(lengths) == 1 and lengths.pop()) or count
+            if len(lengths) == 1 and (rows := lengths.pop()) is not None:
+                count = rows
     elif count > 1 and type(prediction) is list and all(is_stacked(p, count) for p in prediction):
         prediction = tuple(prediction)  # several outputs, even if they are as many as the samples
     columns = {'pred': rows_of(prediction, count)}

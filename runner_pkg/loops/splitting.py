@@ -25,7 +25,8 @@ class Splitter:
         if rows is None:
             raise RunError(
                 f'predict(): the model gave a {type(output).__name__} with no row for each of the '
-                f"batch's {count} samples."
+                f"batch's {count} samples. Give an eval_step whose 'pred' is a list with an item "
+                'for each sample.'
             )
         names = _names(batch, count)
         return [

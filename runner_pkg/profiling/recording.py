@@ -56,6 +56,21 @@ class Cycle(torch.profiler.profile):
     def export_chrome_trace(self, path: str | os.PathLike[str], *_: Any, **__: Any) -> None:
         trace_file.save(self.trace(), Path(path))
 
+    def events(self) -> Any:
+        """A step that was opened before a validation was opened again after it, and counts once."""
+        events = super().events()  # type: ignore[no-untyped-call]
+        steps = [e for e in events if e.name == 'ProfilerStep*' and e.device_type.name == 'CPU']
+        last = {step.trace_name: step for step in sorted(steps, key=lambda s: s.time_range.start)}
+        last.pop(f'ProfilerStep#{self.unfinished_step}', None)
+        for step in steps:
+            if last.get(step.trace_name) is not step:
+                step.name = 'between steps'
+        return events
+
+    def key_averages(self, *args: Any, **kwargs: Any) -> Any:
+        self.events()
+        return super().key_averages(*args, **kwargs)
+
     def stop(self) -> None:
         """It has stopped before a handler gets it, and a second stop would crash the process."""
 

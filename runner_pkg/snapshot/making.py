@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from runner_pkg.compat.machinery import add_bookkeeping
 from runner_pkg.compat.modules import declare_parts
@@ -29,8 +30,15 @@ _LOCKS = {kinds.type_name(lock()): lock for lock in (threading.Lock, threading.R
 
 
 def find_code(name: str) -> Any:
-    """A function or a class of the user's own, or an activation of torch's. Raises LookupError."""
+    """A function or a class of the user's own, an activation of torch's, or a scheduler's formula.
+
+    Raises LookupError for any other.
+    """
     found, short = records.find(name), name.rpartition('.')[2].rpartition(':')[2]
+    if isinstance(found, staticmethod):
+        found, owner = found.__func__, records.find(name.rpartition('.')[0])
+        if isinstance(owner, type) and issubclass(owner, LRScheduler):
+            return found
     of_torch = getattr(nn.functional, short, None), getattr(torch, short, None)
     is_own = isinstance(found, FunctionType | type) and not kinds.is_installed(found.__module__)
     if is_own or any(found is factory for factory in _FACTORIES):

@@ -282,3 +282,18 @@ def test_a_transform_that_is_one_operator_is_seen_in_its_own_name():
     interval_s = sys.getswitchinterval()
     load()
     assert sys.getswitchinterval() == pytest.approx(interval_s)
+
+
+def test_a_validation_inside_the_window_is_neither_the_peak_nor_a_step(tmp_path):
+    counts, large = {}, kit.At('after_val_iter', None, lambda _: torch.ones(1 << 22))
+    hook = ProfilerHook(
+        by_epoch=False,
+        start=3,
+        profile_times=4,
+        profile_memory=True,
+        json_trace_path=tmp_path / 'trace.json',
+        on_trace_ready=lambda p: counts.update({row.key: row.count for row in p.key_averages()}),
+    )
+    kit.train(kit.config(tmp_path), hook, large)
+    assert analyze(hook.saved[0]).traces[0].memory[0].size_bytes < 1 << 20
+    assert counts['ProfilerStep*'] == 4

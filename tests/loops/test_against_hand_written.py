@@ -398,3 +398,29 @@ def test_two_runners_that_are_built_first_each_give_their_seeds_result(tmp_path)
     for runner in runners:
         runner.train()
     assert list(map(kit.weights, runners)) == [kit.weights(kit.train(cfg)) for cfg in configs]
+
+
+@pytest.mark.parametrize('workers', [0, 1])
+def test_crops_count_even_if_a_batch_has_as_many_items_as_channels(tmp_path, workers):
+    items = [torch.full((4, 3), float(number == 6)) for number in range(7)]
+    loader = DataLoader(items, 3, collate_fn=torch.cat, num_workers=workers)
+
+    def mean(step, crops):
+        return {'loss': crops.mean()}
+
+    runner = Runner(nn.Identity(), tmp_path, val_dataloader=loader, eval_step=mean)
+    assert runner.val()['loss'] == pytest.approx(1 / 7)
+
+
+def test_a_batch_in_which_the_model_scores_nothing_gives_the_metrics_nothing(tmp_path):
+    def positive_ones(step, values):
+        return {'pred': values[values > 0], 'target': values[values > 0]}
+
+    runner = Runner(
+        nn.Identity(),
+        tmp_path,
+        val_dataloader=DataLoader(torch.tensor([1.0, 2, -1, -1, 3, -1]), 2),
+        eval_step=positive_ones,
+        val_evaluator=lambda preds, targets: {'count': len(preds)},
+    )
+    assert runner.val()['count'] == 3

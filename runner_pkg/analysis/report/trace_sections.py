@@ -157,7 +157,7 @@ def _parts(title: str, parts: list[Part], max_rows: int) -> list[Html]:
         for part in parts[:max_rows]
     )
     own = ['Own, on the device', 'Own, on the host'] if on_device else ['Own time']
-    whole = 'Forward, with children' if title == 'Layer' else 'With all inside'
+    whole = 'Forward, with children' if title == 'Layer' else 'On the host, in all'
     table = sortable((title, '', *own, whole, 'Calls'), rows)
     return [table, *_left_out(parts, max_rows)]
 

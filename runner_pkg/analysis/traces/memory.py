@@ -1,6 +1,6 @@
 """The memory in use over a trace, by what it holds, and the tensors alive at its peak."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ import numpy as np
 from runner_pkg.analysis.traces.call_tree import NONE, CallTree, call_tree
 from runner_pkg.analysis.traces.intervals import covered_by
 from runner_pkg.analysis.traces.kinds import HOST
-from runner_pkg.analysis.traces.trace import CPU, Ints, NamedTensor, Trace
+from runner_pkg.analysis.traces.trace import CPU, STEP_PREFIX, Ints, NamedTensor, Trace
 
 WEIGHTS, OPTIMIZER_STATE, GRADIENTS = 'weights', 'optimizer state', 'gradients'
 ACTIVATIONS, OTHER = 'activations', 'other'
@@ -91,13 +91,20 @@ def _blocks(trace: Trace, device: int) -> list[_Block]:
     by_address: defaultdict[int, list[_Block]] = defaultdict(list)
     columns = (memory.time_ns, memory.size_bytes, memory.address)
     rows = zip(events.tolist(), *(column[events].tolist() for column in columns), strict=True)
+    alive: list[int] = []  # their addresses, in order
     for event, time_ns, size_bytes, address in rows:
-        earlier = by_address[address]
-        # An allocation ends the block before it too: a release on another thread is not recorded.
-        if earlier and earlier[-1].end_ns == _NEVER_NS:
-            earlier[-1].end_ns = time_ns
+        # The CPU's allocator records no release on another thread. It shows when the memory is
+        # used again, so an allocation ends each block that it overlaps.
+        first, last = bisect_left(alive, address), bisect_left(alive, address + max(size_bytes, 1))
+        if size_bytes > 0 and first:
+            below = alive[first - 1]
+            first -= below + by_address[below][-1].size_bytes > address
+        for ended in alive[first:last]:
+            by_address[ended][-1].end_ns = time_ns
+        del alive[first:last]
         if size_bytes > 0 and address:
-            earlier.append(_Block(size_bytes, time_ns, event=event))
+            alive.insert(first, address)
+            by_address[address].append(_Block(size_bytes, time_ns, event=event))
     blocks = [block for same in by_address.values() for block in same]
     if not trace.tensors:
         return blocks
@@ -171,7 +178,11 @@ def _usage(tree: CallTree, device: int) -> Usage:
         roles, (time_ns, size_bytes) = [ALLOCATED], _curve_of_the_total(trace, device)
     if not len(time_ns):
         time_ns, size_bytes = np.zeros(1, np.int64), np.zeros((1, len(roles)), np.int64)
-    row = int(np.argmax(size_bytes.sum(axis=1)))
+    totals = size_bytes.sum(axis=1)
+    if trace.tensors:  # a validation between two of our steps is no part of the window
+        steps = covered_by(trace, trace.ranges(STEP_PREFIX))
+        totals = totals * (steps.within_ns(time_ns, time_ns + 1) > 0)
+    row = int(np.argmax(totals))
     peak_ns = int(time_ns[row])
     begun = trace.steps[trace.start_ns[trace.steps] <= peak_ns]
     peak = Peak(

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner_pkg.analysis.traces.call_tree import NONE, CallTree, call_tree
-from runner_pkg.analysis.traces.device_use import SYNC
+from runner_pkg.analysis.traces.device_use import blocking_calls
 from runner_pkg.analysis.traces.intervals import covered_by
 from runner_pkg.analysis.traces.kinds import DEVICE, HOST, Kind
 from runner_pkg.analysis.traces.operators import sum_by
@@ -80,7 +80,7 @@ def parts_of(trace: Trace, *, with_layers: bool = True) -> list[Part]:
     tree, steps = call_tree(trace, with_layers=with_layers), steps_of(trace)
     event, count = tree.event, len(tree.event)
     is_runtime = trace.of_kind(Kind.RUNTIME)[event]
-    is_wait = is_runtime & trace.named(lambda n: bool(SYNC.search(n)) or 'Memcpy' in n)[event]
+    is_wait = np.logical_or(*blocking_calls(trace))[event]
     is_phase = trace.ranges(STEP_PREFIX, LOADER_PREFIX, 'Optimizer.') | trace.of_kind(Kind.RANGE)
     is_phase = is_phase[event] & ~tree.is_layer
     step = steps.at(trace.start_ns[event])

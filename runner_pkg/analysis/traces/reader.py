@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable
 from decimal import Decimal
+from itertools import islice
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -80,6 +81,7 @@ class _Columns:
         self._launches, self._lines = _Numbering({'None': 0}), _Numbering({'': 0})
         self._memory: list[tuple[int, ...]] = []
         self._faults: list[tuple[int, int]] = []
+        self._is_a_copy: list[bool] = []  # of each source
         self._tensors: list[NamedTensor] = []
 
     def add(self, batch: list[Any]) -> None:
@@ -122,8 +124,20 @@ class _Columns:
             launch = self._launches.numbers(str(args.get('correlation')) for args in arguments)
             sequence = np.fromiter(map(_sequence, arguments), dtype=np.int64)
             line = self._lines.numbers(str(args.get('Line', '')) for args in arguments)
+        else:
+            launch = self._launches_of_copies(spans, source)
         end_ns = start_ns + duration_ns
         self.blocks.append((source, thread, start_ns, end_ns, link, shape, launch, sequence, line))
+
+    def _launches_of_copies(self, spans: list[Event], source: Ints) -> Ints:
+        """Copies are few, and a wait for one is known by its kind, so they always get theirs."""
+        new: Iterable[Any] = islice(self._sources, len(self._is_a_copy), None)
+        self._is_a_copy += ['Memcpy' in str(name) for name, _, _ in new]
+        copies = np.flatnonzero(np.array(self._is_a_copy)[source])
+        launch = np.zeros(len(spans), dtype=np.int64)
+        ids = (str(_args(spans[at]).get('correlation')) for at in copies.tolist())
+        launch[copies] = self._launches.numbers(ids)
+        return launch
 
     def _add_unusual_spans(self, spans: list[Event]) -> None:
         """The slow way, for missing fields, times written as strings and values that are wrong."""

@@ -100,7 +100,7 @@ def render_changes(comparison: Comparison) -> list[str]:
         return [*lines, 'No phase, layer, operator or kernel has changed beyond the noise.']
     for kind in dict.fromkeys(change.kind for change in comparison.changes):
         own = [change for change in comparison.changes if change.kind == kind]
-        whole = 'Forward, with children' if kind == 'layer' else 'With all inside'
+        whole = 'Forward, with children' if kind == 'layer' else 'On the host, in all'
         rows = [
             ('Change', 'Own time', whole, 'Calls', 'Name'),
             *map(_change_cells, own[:_CHANGES_SHOWN]),

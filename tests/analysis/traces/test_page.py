@@ -74,3 +74,10 @@ def test_a_device_keeps_its_allocators_total_with_or_without_a_census(tmp_path):
     ]
     held = {role: size for role, size in ours.by_role.items() if size}
     assert held == {'weights': 900, 'activations': 64, 'other': 100}
+
+
+def test_a_block_whose_release_is_not_recorded_ends_when_its_memory_is_used_again(tmp_path):
+    events = [allocation(100, 40, 40, 1020), allocation(200, 8, 48, 2000)]
+    events += [allocation(300, 60, 108, 1000), allocation(400, 30, 138, 1100)]
+    trace = read_trace(write(tmp_path / 't.json', steps() + events), origins=True)
+    assert sum(group.size_bytes for group in memory_usage(trace)[0].peak.tensors) == 8 + 60 + 30

@@ -59,3 +59,8 @@ def test_two_ranks_of_one_machine_keep_its_clock_though_some_of_their_events_are
     traces = traces_in(TRACES / 'nccl_2ranks_of_128', [], origins=True)
     clocks = clocks_of(list(map(recorded, traces)))
     assert clocks[1].shift_us == 0 and clocks[1].collectives > 0
+
+
+def test_a_copy_and_the_sync_after_it_are_one_wait():
+    (wait,) = analysis_of(Path('v100_resnet50_workers4')).traces[0].use.waits
+    assert (wait.kind, wait.calls) == ('copy', 2)

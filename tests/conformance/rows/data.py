@@ -293,3 +293,32 @@ class DataclassBatch(OwnLossJob):
 
     def metrics(self, predictions, targets):
         return {'count/samples': len(targets)}
+
+
+def two_crops_of_each(samples):
+    """In the last batch, the axis after the crops is as long as the batch's indices."""
+    inputs, labels = default_collate(samples)
+    crops = torch.cat([inputs, 0.5 * inputs])
+    return crops[:, None].expand(-1, TRAIN_SIZE % BATCH_SIZE, -1), labels.repeat(2)
+
+
+class MeanOverChannels(nn.Module):
+    def forward(self, crops):
+        return crops.mean(1)
+
+
+class SeveralCropsOfEachItem(Job):
+    """As MONAI's samplers of patches make them. No cross-entropy shows what the mean is over."""
+
+    def build_model(self):
+        return nn.Sequential(MeanOverChannels(), mlp())
+
+    def build_loss(self):
+        return lambda scores, labels: (scores[:, 0] - labels).square().mean()
+
+    def build_loader(self, split):
+        if split == 'val':
+            inputs = [(point[None], label) for point, label in self.build_dataset(split)]
+            return DataLoader(inputs, BATCH_SIZE)
+        dataset = self.build_dataset(split)
+        return DataLoader(dataset, BATCH_SIZE, shuffle=True, collate_fn=two_crops_of_each)

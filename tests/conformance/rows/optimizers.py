@@ -2,7 +2,9 @@
 
 import torch
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau, StepLR
+from torch.optim.swa_utils import SWALR
 
+from runner_pkg.hooks import Hook
 from tests.conformance.job import Job, sgd
 from tests.conformance.loop import average_gradients
 
@@ -133,3 +135,27 @@ class ObjectInOptimizerState(Job):
 
     def build_optimizers(self):
         return [ProjectedSGD(self.model.parameters(), lr=0.2)]
+
+
+class BeginsAnnealing(Hook):
+    scheduler = None
+
+    def after_train_epoch(self, runner):
+        optimizer = runner.optim_wrapper.optimizer
+        self.scheduler = self.scheduler or SWALR(optimizer, 0.01, anneal_epochs=3)
+        self.scheduler.step()
+
+
+class ScheduleThatAHookMakes(Job):
+    """SWALR keeps one of its class's functions in an attribute."""
+
+    def config(self):
+        return dict(super().config(), custom_hooks=[BeginsAnnealing()])
+
+    def build_optimizers(self):
+        self.optimizer, self.scheduler = sgd(self.model.parameters()), None
+        return [self.optimizer]
+
+    def after_validation(self, metrics):
+        self.scheduler = self.scheduler or SWALR(self.optimizer, 0.01, anneal_epochs=3)
+        self.scheduler.step()
