@@ -121,7 +121,7 @@ class _Columns:
             shape = self._shapes.numbers(map(_input_shapes, spans))
         if self._with_origins:
             arguments = list(map(_args, spans))
-            launch = self._launches.numbers(str(args.get('correlation')) for args in arguments)
+            launch = self._launches.numbers(map(_launch_id, arguments))
             sequence = np.fromiter(map(_sequence, arguments), dtype=np.int64)
             line = self._lines.numbers(str(args.get('Line', '')) for args in arguments)
         else:
@@ -135,7 +135,7 @@ class _Columns:
         self._is_a_copy += ['Memcpy' in str(name) for name, _, _ in new]
         copies = np.flatnonzero(np.array(self._is_a_copy)[source])
         launch = np.zeros(len(spans), dtype=np.int64)
-        ids = (str(_args(spans[at]).get('correlation')) for at in copies.tolist())
+        ids = (_launch_id(_args(spans[at])) for at in copies.tolist())
         launch[copies] = self._launches.numbers(ids)
         return launch
 
@@ -243,11 +243,15 @@ def _args(event: Event) -> Event:
     return args if isinstance(args, dict) else {}
 
 
+def _launch_id(args: Event) -> str:
+    return str(args.get('correlation')).removesuffix('.0')
+
+
 def _sequence(args: Event) -> int:
-    number = args.get('Sequence number')
-    if not isinstance(number, int) or not 0 <= number < 1 << 62:
+    number = _count(args.get('Sequence number')) if 'Sequence number' in args else None
+    if number is None:
         return 0
-    if args.get('Fwd thread id'):
+    if _count(args.get('Fwd thread id')):
         return -number - 1
     return number + 1
 
@@ -262,7 +266,7 @@ def _input_shapes(span: Event) -> str:
 
 def _count(value: object) -> int | None:
     text = str(value).removesuffix('.0')
-    return int(text) if text.isdecimal() and len(text) < 10 else None
+    return int(text) if text.isdecimal() and len(text) < 18 else None
 
 
 def _column_ns(spans: list[Event], key: str) -> Ints:
