@@ -20,6 +20,8 @@ from runner_pkg.errors import InputError
 
 
 def _path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError('the path is empty')
     return Path(text).expanduser()
 
 
@@ -44,6 +46,8 @@ def run(args: argparse.Namespace) -> int:
     for flag, output in (('--html', args.html), ('--merge', args.merge)):
         if output and not output.exists():
             files.check_writable(output.parent, flag)
+    if args.html and args.merge and args.html.resolve() == args.merge.resolve():
+        raise InputError(f'--html and --merge would both write {args.html}. Give each a name.')
     if args.merge:
         _refuse_to_replace(args.merge)
     analysis = analyze(args.path)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import mmengine.runner.checkpoint as loading
@@ -10,9 +11,16 @@ import torch
 from mmengine.hooks import EarlyStoppingHook, EMAHook, Hook
 from mmengine.registry import HOOKS
 from mmengine.utils import ManagerMixin
+from torch.nn.utils import prune
 
 from runner_pkg.compat.patching import replaced
 from runner_pkg.compat.registries import instances_of
+from runner_pkg.errors import ConfigError
+
+_NO_AVERAGE = (
+    'EMAHook averages a copy of the model as it is built, and cannot follow pruning or new layers. '
+    'Leave EMAHook out of this run.'
+)
 
 
 def hook_state(hook: Hook) -> Any:
@@ -35,6 +43,12 @@ class AveragingHook(EMAHook):  # type: ignore[misc]
     """mmengine's EMAHook, whose average may be more precise than the model's weights."""
 
     _training_weights: list[tuple[torch.Tensor, torch.Tensor]] | None = None
+    _has_moved = False
+
+    def before_run(self, runner: Any) -> None:
+        if prune.is_pruned(runner.model):
+            raise ConfigError(f'The model is pruned. {_NO_AVERAGE}')
+        super().before_run(runner)
 
     def keep_average_in(self, dtype: torch.dtype | None) -> None:
         """Of the weights in half precision that train. None is the weights' own dtype."""
@@ -53,11 +67,38 @@ class AveragingHook(EMAHook):  # type: ignore[misc]
         def in_its_dtype(average: torch.Tensor, weight: torch.Tensor, steps: int) -> None:
             average_with(average, weight.to(average.dtype), steps)
 
-        with replaced(self.ema_model, avg_func=in_its_dtype):
-            super().after_train_iter(runner, batch_idx)
+        self._follow_the_buffers()
+        try:
+            with replaced(self.ema_model, avg_func=in_its_dtype):
+                super().after_train_iter(runner, batch_idx)
+        except (KeyError, RuntimeError):
+            self._refuse_other_weights()
+            raise
+        self._has_moved = True
+
+    def _follow_the_buffers(self) -> None:
+        """A quantiser's buffers get their shape in the first call."""
+        ema, own = self.ema_model, dict(self.src_model.named_buffers())
+        for name, copy in ema.module.named_buffers():
+            if name in own and own[name].shape != copy.shape:
+                copy.data = own[name].detach().to(copy.device, copy=True)
+            if name in ema.avg_parameters:  # a load may have resized it too
+                ema.avg_parameters[name] = copy.data
+
+    def _refuse_other_weights(self) -> None:
+        """mmengine pairs them by their order, so only new ones at the end do no harm."""
+        copies, own = (
+            [(name, weight.shape) for name, weight in model.named_parameters()]
+            for model in (self.ema_model.module, self.src_model)
+        )
+        for copy, weight in zip_longest(copies, own[: len(copies)]):
+            if copy != weight:
+                raise ConfigError(f"Training has changed the model at '{copy[0]}'. {_NO_AVERAGE}")
 
     def _swap_ema_parameters(self) -> None:
         """An exchange would round the average, so a more precise one is only copied."""
+        if self._has_moved:
+            self._refuse_other_weights()
         pairs = zip(self.ema_model.module.parameters(), self.src_model.parameters(), strict=False)
         precise = [(mean, weight) for mean, weight in pairs if mean.dtype != weight.dtype]
         averages = [mean.data for mean, _ in precise]

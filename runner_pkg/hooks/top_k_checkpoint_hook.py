@@ -14,7 +14,7 @@ from runner_pkg.logs.direction import rule_for
 from runner_pkg.logs.history import scalars_of
 from runner_pkg.loops.loss import load_loss_state, loss_state
 from runner_pkg.registry import HOOKS
-from runner_pkg.state import frozen, weights
+from runner_pkg.state import frozen, key_names, reshaping, weights
 from runner_pkg.state.policy import CheckpointPolicy
 
 
@@ -84,11 +84,12 @@ class TopKCheckpointHook(Hook):
                     changed = frozen.put_back(content, left_out, unwrap(runner.model))
                     if changed:
                         raise CheckpointError(f'it lacks {a_few(changed)}, frozen at the time.')
-                weights.load_matching(
-                    unwrap(runner.model), content['state_dict'], path, runner.logger
-                )
+                model, train_module = unwrap(runner.model), train_module_of(runner)
+                best = key_names.renamed(content['state_dict'], model)
+                if best.keys() != model.state_dict().keys():
+                    reshaping.go_back_to(model, best, train_module.device)
+                weights.load_matching(model, content['state_dict'], path, runner.logger)
                 restart_averages(getattr(runner, 'hooks', ()))
-                train_module = train_module_of(runner)
                 load_loss_state(
                     train_module, content.get('loss_state_dict', {}), loss_state(train_module)
                 )

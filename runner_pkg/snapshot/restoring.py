@@ -508,6 +508,11 @@ def _is_like(value: Any, record: Record) -> bool:
 
 
 def _is_of_type(value: object, record: Record) -> bool:
-    """A module's name may differ: `__main__` is another in a spawned worker."""
-    name = record.get('type')
-    return name is None or kinds.type_name(value).partition(':')[2] == name.partition(':')[2]
+    """A module's name may differ: `__main__` is another in a spawned worker. But a layer may have
+    given way to a namesake, as torch's `Linear` does to that of quantisation-aware training."""
+    name, own = record.get('type'), kinds.type_name(value)
+    if name is None or name == own:
+        return True
+    if isinstance(value, nn.Module) and records.find(name) not in (None, type(value)):
+        return False
+    return own.partition(':')[2] == name.partition(':')[2]

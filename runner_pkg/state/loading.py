@@ -252,7 +252,7 @@ class CheckpointLoader:
         context, train_module = self._context, self._train_module
         trust = bool(context.settings.get('trust_checkpoint'))
         arguments = self._checkpointer.catalog().arguments_for(source)
-        as_built = self._state.model.as_built
+        as_built, shown = self._state.model.as_built, redact_text(source)
         content = weights.read_on_all_ranks(
             source, train_module.module, trust=trust, backend_args=arguments
         )
@@ -264,8 +264,9 @@ class CheckpointLoader:
         keys = LoadKeys() if is_own and phase != 'train' else context.settings.load_keys
         content['state_dict'] = weights.part_named_by(keys, content)
         if is_own and phase != 'train':  # a new run's hooks will change the model from the start
+            reshaping.refuse_other_layers(train_module.module, content['state_dict'], shown)
             reshaping.make_room(train_module.module, content['state_dict'], train_module.device)
-        self._put_back_frozen(content, redact_text(source), None)
+        self._put_back_frozen(content, shown, None)
         has_averages = self.resumes and 'ema_state_dict' in content
         with nullcontext() if has_averages else averages_from_the_model(self._state.hooks):
             context.call_hook('after_load_checkpoint', checkpoint=content)

@@ -1,6 +1,6 @@
 """Fitting a newly built model to a checkpoint of its own run, in which it has changed."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch.nn.utils import prune
 
 from runner_pkg.compat.modules import declares_buffer
 from runner_pkg.data.batches import digest_of
+from runner_pkg.errors import CheckpointError, InputError, a_few
 from runner_pkg.state.plain import Flattener
 
 
@@ -29,15 +30,58 @@ def layout_of(model: nn.Module) -> str:
 
 def make_room(model: nn.Module, weights: Mapping[str, Any], device: torch.device) -> None:
     """Resize the model's tensors, and add those that a layer lacks. A layer cannot be added."""
+    pruned = {f'{name}_orig' for name in pruned_in(weights)}
     for key, saved in weights.items():
         path, _, name = key.rpartition('.')
         with suppress(AttributeError, KeyError):
             if isinstance(saved, torch.Tensor):
                 layer = model.get_submodule(path)
-                mask = key.removesuffix('_orig') + '_mask'  # pruning makes these two of a weight
-                if name.endswith('_orig') and mask in weights and not hasattr(layer, name):
+                if key in pruned and not hasattr(layer, name):
                     prune.identity(layer, name.removesuffix('_orig'))  # type: ignore[no-untyped-call]
                 _fit(layer, name, saved, device)
+
+
+def refuse_other_layers(model: nn.Module, weights: Mapping[str, Any], source: str) -> None:
+    """A layer with no children, which has some in the file, has been replaced in training."""
+    leaves = {name for name, layer in model.named_modules() if name and not [*layer.children()]}
+    for key in weights:
+        parts = key.split('.')
+        for path in leaves.intersection('.'.join(parts[:n]) for n in range(1, len(parts) - 1)):
+            if key not in model.state_dict() and [*model.get_submodule(path).parameters()]:
+                raise InputError(
+                    f"{source} has '{key}', so training has replaced the layer '{path}'. Make the "
+                    'same change where the model is built, or it would compute something else.'
+                )
+
+
+def go_back_to(model: nn.Module, weights: Mapping[str, Any], device: torch.device) -> None:
+    """Fit the model to earlier weights of its run, or raise before anything has changed."""
+    own = model.state_dict()
+    pruned = [name for name in pruned_in(own) if name in weights]
+    undone = {name + suffix for name in pruned for suffix in ('_orig', '_mask')}
+    if gained := [key for key in own if key not in weights and key not in undone]:
+        raise CheckpointError(f'the model has gained {a_few(gained)} since then.')
+    for path, _, name in (key.rpartition('.') for key in pruned):
+        prune.remove(model.get_submodule(path), name)  # type: ignore[no-untyped-call]
+    make_room(model, weights, device)
+
+
+def pruned_in(keys: Collection[str]) -> list[str]:
+    """The weights that torch's pruning has split into `_orig` and `_mask`."""
+    names = (key.removesuffix('_orig') for key in keys if str(key).endswith('_orig'))
+    return [name for name in names if f'{name}_mask' in keys]
+
+
+def pruned_alike(weights: Mapping[str, Any], own: Collection[str]) -> Mapping[str, Any]:
+    """For a model with the keys `own`. One that is pruned keeps its mask."""
+    found = dict(weights)
+    for name in pruned_in(weights):
+        if name in own:
+            found[name] = found.pop(f'{name}_orig') * found.pop(f'{name}_mask')
+    for name in pruned_in(own):
+        if name in found:
+            found[f'{name}_orig'] = found.pop(name)
+    return weights if found.keys() == weights.keys() else found
 
 
 def _fit(layer: nn.Module, name: str, saved: torch.Tensor, device: torch.device) -> None:

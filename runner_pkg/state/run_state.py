@@ -126,7 +126,8 @@ class RunState:
     def load_deferred(self, *, optimizers: bool = True) -> list[ResumeWarning]:
         """Restore what was waiting for a hook to change the model or the optimizers again."""
         self.attributes.load_deferred()
-        return self.model.load_deferred() + (self.optimizers.load_deferred() if optimizers else [])
+        self.model.load_deferred()
+        return self.optimizers.load_deferred() if optimizers else []
 
     @property
     def can_regroup_now(self) -> bool:

@@ -28,6 +28,7 @@ from runner_pkg.state.fitting import (
     skipping_advice,
 )
 from runner_pkg.state.plain import revive
+from runner_pkg.state.reshaping import pruned_alike
 from runner_pkg.state.sources import ADAPTER_CONFIG, ADAPTER_FILES, HUB_FILES, fetch
 
 # With another value of one of these, the same adapter weights compute something else.
@@ -268,7 +269,8 @@ def _less_skipped(
 def _in_the_models_terms(
     weights: Mapping[str, Any], model: nn.Module, log: logging.Logger
 ) -> dict[str, Any]:
-    renamed, own = key_names.renamed(weights, model), model.state_dict().keys()
+    own = model.state_dict().keys()
+    renamed = key_names.renamed(pruned_alike(weights, own), model)
     if renamed.keys() <= own or own <= renamed.keys():
         return renamed
     try:

@@ -1,12 +1,15 @@
 """What differs between two traces, for each step."""
 
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from dataclasses import astuple, dataclass
 
 import numpy as np
 
 from runner_pkg.analysis.traces.call_tree import layers_in
 from runner_pkg.analysis.traces.kinds import DEVICE, Kind
 from runner_pkg.analysis.traces.parts import Floats, Part, PartKind, parts_of, steps_of
+from runner_pkg.analysis.traces.scanner import CUT_SHORT
+from runner_pkg.analysis.traces.source import TraceError
 from runner_pkg.analysis.traces.text import format_time
 from runner_pkg.analysis.traces.trace import Trace
 
@@ -53,12 +56,21 @@ class Pair:
 
 def compare(new: Trace, old: Trace) -> tuple[Pair, list[Change]]:
     """Of traces that were read with their origins."""
+    for trace in (new, old):
+        if CUT_SHORT in trace.notes:
+            raise TraceError(
+                trace.path, 'is cut short, so all that it lacks would show as changes.'
+            )
     notes = _unlike(new, old)
     with_layers = _layer_style(new) == _layer_style(old)
-    news, olds = (
-        {(part.kind, part.name): part for part in parts_of(trace, with_layers=with_layers)}
-        for trace in (new, old)
-    )
+    both = [parts_of(trace, with_layers=with_layers) for trace in (new, old)]
+    if with_layers and _layer_style(new) == {Kind.PYTHON} and (classes := _renumbered(*both)):
+        both = [_by_class(parts, classes) for parts in both]
+        notes.append(
+            f'The number of {", ".join(sorted(classes))} layers has changed. torch numbers layers '
+            'in the order of their calls, so those of such a class are compared as one.'
+        )
+    news, olds = ({(part.kind, part.name): part for part in parts} for parts in both)
     new_us, old_us = (_median(steps_of(trace).duration_us) for trace in (new, old))
     drift = _drift(
         [(part, olds[key]) for key, part in news.items() if key in olds and key[0] == 'operator']
@@ -93,6 +105,26 @@ def compare(new: Trace, old: Trace) -> tuple[Pair, list[Change]]:
     return Pair(str(old.path), str(new.path), new.rank, old_us, new_us, drift, notes), changes
 
 
+def _class_of(layer: Part) -> str:
+    return layer.name.rpartition('_')[0]
+
+
+def _renumbered(news: list[Part], olds: list[Part]) -> set[str]:
+    """The classes of which `Linear_1` may be another layer in each trace."""
+    new, old = (Counter(_class_of(p) for p in parts if p.kind == 'layer') for parts in (news, olds))
+    return {name for name in new.keys() & old.keys() if new[name] != old[name]}
+
+
+def _by_class(parts: list[Part], classes: set[str]) -> list[Part]:
+    kept, joined = [], defaultdict(list)
+    for part in parts:
+        if part.kind == 'layer' and _class_of(part) in classes:
+            joined[_class_of(part)].append(astuple(part)[2:])
+        else:
+            kept.append(part)
+    return kept + [Part('layer', f'{name}_*', *np.sum(rows, 0)) for name, rows in joined.items()]
+
+
 def _in_faults_us(trace: Trace) -> float:
     steps = steps_of(trace)
     return _median(trace.in_faults_ns(steps.start_ns, steps.end_ns) / 1000)
@@ -104,7 +136,7 @@ def _layer_style(trace: Trace) -> set[int]:
 
 def _unlike(new: Trace, old: Trace) -> list[str]:
     """Differences in how they were recorded, which show as changes or hide some."""
-    notes = []
+    notes = [f'{trace.path.name}: {note}' for trace in (new, old) for note in trace.notes]
     if _layer_style(new) != _layer_style(old):
         notes.append('Layers are not compared, since the two traces do not name them alike.')
     features = {

@@ -130,13 +130,12 @@ def _block_of(tensor: NamedTensor, at_its_address: list[_Block]) -> _Block | Non
 
 
 def _mark_the_optimizers_temporaries(trace: Trace, blocks: list[_Block]) -> None:
-    """Unless it runs forward again, as L-BFGS does, an optimizer makes no activations."""
+    """What autograd records during an update, as in L-BFGS's closure, is not the optimizer's."""
     updating = covered_by(trace, trace.ranges('Optimizer.step#'))
+    own = updating - covered_by(trace, trace.sequence != 0)
     start_ns = np.array([block.start_ns for block in blocks], dtype=np.int64)
-    backward_ns = trace.start_ns[trace.sequence < 0]
-    if not updating.within_ns(backward_ns, backward_ns + 1).any():
-        for position in np.flatnonzero(updating.within_ns(start_ns, start_ns + 1)).tolist():
-            blocks[position].role = OTHER
+    for position in np.flatnonzero(own.within_ns(start_ns, start_ns + 1)).tolist():
+        blocks[position].role = OTHER
 
 
 def _curve_by_role(trace: Trace, device: int, blocks: list[_Block]) -> tuple[Ints, Ints]:

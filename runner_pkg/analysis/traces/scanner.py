@@ -18,6 +18,7 @@ MAX_DEPTH = 1024  # orjson's own limit.
 MAX_EVENT_BYTES = 16 << 20
 # Each of these costs a hundred times what a sound event does.
 MAX_UNPARSABLE_EVENTS = 10_000
+CUT_SHORT = 'The file is cut short: the events after the cut were dropped.'
 MERGED_START = b'{"mergedRanks":'
 
 _EVENTS_START = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')
@@ -74,7 +75,7 @@ class Scanner:
             if len(self._outside) < MAX_EVENT_BYTES:
                 self._outside += block
         if not self._closed:
-            self.notes.append('The file is cut short: the events after the cut were dropped.')
+            self.notes.append(CUT_SHORT)
 
     def lists_a_device(self) -> bool:
         return bool(_A_DEVICE.search(self._outside))

@@ -10,7 +10,7 @@ from torch import nn
 from runner_pkg.compat.modules import state_with_variables, with_layer_versions
 from runner_pkg.compat.optim import accumulation, pending_steps
 from runner_pkg.distributed import fsdp, wrappers
-from runner_pkg.errors import ResumeWarning, a_few
+from runner_pkg.errors import CheckpointError, ResumeWarning, a_few
 from runner_pkg.loops.accumulation import Window
 from runner_pkg.loops.loss import load_loss_state, loss_parameters, loss_state
 from runner_pkg.loops.train_module import TrainModule
@@ -70,13 +70,17 @@ class ModelWeights(Part):
         if new or self._late:
             weights.load_what_fits(module, {**new, **self._late})
 
-    def load_deferred(self) -> list[ResumeWarning]:
+    def load_deferred(self) -> None:
         late, self._late = self._late, {}
         if late:
             reshaping.make_room(self.train_module.module, late, self.train_module.device)
             late = weights.load_what_fits(self.train_module.module, late)
-        text = f'training added {a_few(list(late))} to the model, and nothing has done so again'
-        return [ResumeWarning(text)] if late else []
+        if late:
+            raise CheckpointError(
+                f'Training added {a_few(list(late))} to the model, and no hook has done so again, '
+                'so the resume would lose them. Have your hook make the change whenever the model '
+                "lacks it, as in `if runner.epoch >= 2 and not hasattr(layer, 'name'):`."
+            )
 
 
 @dataclass

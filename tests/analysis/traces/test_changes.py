@@ -116,3 +116,37 @@ def test_the_latest_trace_of_a_folder_is_compared_and_torch_is_not_imported(tmp_
     outputs = '--html', tmp_path / 'page.html', '--merge', tmp_path / 'all.json'
     command = [sys.executable, '-c', code, 'analyze', tmp_path / 'new', '--vs', old, *outputs]
     assert '+0.80ms' in subprocess.check_output(command, text=True)
+
+
+def test_an_inserted_layer_does_not_shift_the_others_that_torch_numbers(changes):
+    def layers(*lengths_us):
+        starts = [100 + 3000 * n for n in range(len(lengths_us))]
+        return [
+            {**event, 'ts': event['ts'] + 20_000 * number}
+            for number in range(5)
+            for n, (start, length) in enumerate(zip(starts, lengths_us, strict=True))
+            for event in (
+                span(f'nn.Module: Linear_{n}', start, length, 'python_function'),
+                span('aten::linear', start + 5, 10, 'cpu_op'),
+                *([] if n else [span(f'ProfilerStep#{number}', 0, 10_000)]),
+            )
+        ]
+
+    found = changes(layers(30, 100, 2000), layers(100, 2000))
+    assert [change for change in found if change[0] == 'layer'] == [('layer', 'Linear_*', 30)]
+
+
+def test_a_trace_that_is_cut_short_is_not_compared(tmp_path, capsys):
+    whole, cut = write(tmp_path / 'new.json', steps()), tmp_path / 'old.json'
+    cut.write_bytes(whole.read_bytes()[: whole.stat().st_size * 2 // 3])
+    assert main(['analyze', str(whole), '--vs', str(cut)]) == 2
+    assert 'old.json: is cut short' in capsys.readouterr().err
+
+
+def test_an_empty_path_and_one_name_for_two_outputs_are_refused(tmp_path, capsys):
+    trace, output = str(write(tmp_path / 'new.json', steps())), tmp_path / 'out'
+    assert main(['analyze', trace, '--html', str(output), '--merge', str(output)]) == 2
+    assert not output.exists()
+    with pytest.raises(SystemExit):
+        main(['analyze', trace, '--vs', ''])
+    assert 'the path is empty' in capsys.readouterr().err

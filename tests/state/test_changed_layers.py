@@ -1,0 +1,129 @@
+"""Models that a hook prunes or quantises while they train."""
+
+import pytest
+import torch
+from torch import nn
+from torch.ao import quantization
+from torch.nn.utils import prune
+from torch.utils.data import DataLoader, TensorDataset
+
+from runner_pkg import Runner
+from runner_pkg.data.batches import digest_of
+from runner_pkg.errors import CheckpointError, ConfigError, InputError
+from runner_pkg.hooks import Hook
+from tests import kit
+
+pytestmark = pytest.mark.filterwarnings('ignore::DeprecationWarning', 'ignore::UserWarning')
+EMA = dict(type='EMAHook', momentum=0.1)
+LOAD_BEST = dict(type='TopKCheckpointHook', monitor='loss', load_best=True)
+
+
+def quantise(model):
+    if not hasattr(model[0], 'weight_fake_quant'):
+        model.qconfig = quantization.get_default_qat_qconfig('x86')
+        quantization.prepare_qat(model, inplace=True)
+
+
+def thin_out(model):
+    for layer in (model[0], model[2]):
+        if not prune.is_pruned(layer):
+            prune.l1_unstructured(layer, 'weight', 0.9)
+
+
+class Changing(Hook):
+    def __init__(self, change, epochs):
+        self.change, self.epochs = change, epochs
+
+    def before_train_epoch(self, runner):
+        if runner.epoch in self.epochs:
+            self.change(runner.model)
+
+
+def halting(step):
+    return kit.At('after_train_iter', step, lambda runner: runner.halt('a test', save=True))
+
+
+def runner_in(folder, *hooks, prepare=None, **more):
+    torch.manual_seed(0)
+    x = torch.randn(64, 6)
+    loader = DataLoader(TensorDataset(x, x[:, :3].argmax(1)), 8)
+    model = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 3))
+    if prepare:
+        prepare(model)
+    return Runner(
+        model=model,
+        loss=nn.CrossEntropyLoss(),
+        train_dataloader=loader,
+        val_dataloader=loader,
+        optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.5)),
+        train_cfg=dict(max_epochs=3),
+        custom_hooks=list(hooks),
+        work_dir=str(folder),
+        **more,
+    )
+
+
+@pytest.mark.parametrize('step', [10, 18])
+def test_quantisation_that_began_in_mid_run_resumes_exactly(tmp_path, step):
+    whole = runner_in(tmp_path / 'whole', Changing(quantise, (1, 2))).train()
+    runner_in(tmp_path / 'parts', Changing(quantise, (1, 2)), halting(step)).train()
+    resumed = runner_in(tmp_path / 'parts', Changing(quantise, (1, 2)), resume=True).train()
+    assert type(resumed[0]) is not nn.Linear
+    assert digest_of(resumed.state_dict()) == digest_of(whole.state_dict())
+
+
+def test_layers_that_nothing_replaces_again_are_refused(tmp_path):
+    runner_in(tmp_path, Changing(quantise, (1,)), halting(18)).train()
+    with pytest.raises(CheckpointError, match='no hook has done so again'):
+        runner_in(tmp_path, Changing(quantise, (1,)), resume=True).train()
+    with pytest.raises(InputError, match="replaced the layer '0'"):
+        runner_in(tmp_path / 'val', load_from=str(tmp_path / 'epoch_2.pth')).val()
+    resumed = runner_in(tmp_path, Changing(quantise, (1, 2)), resume=True).train()
+    whole = runner_in(tmp_path / 'whole', Changing(quantise, (1,))).train()
+    assert digest_of(resumed.state_dict()) == digest_of(whole.state_dict())
+
+
+def test_the_best_model_of_before_the_pruning_is_loaded_whole(tmp_path):
+    model = runner_in(tmp_path, Changing(thin_out, (2,)), LOAD_BEST).train()
+    best = torch.load(tmp_path / 'top_loss_iter_16.pth')['state_dict']
+    torch.testing.assert_close(dict(model.state_dict()), dict(best), rtol=0, atol=0)
+
+
+def test_the_best_model_is_not_mixed_with_layers_that_came_later(tmp_path):
+    worst = dict(LOAD_BEST, rule='greater')
+    runner = runner_in(tmp_path / 'a', Changing(quantise, (2,)), worst)
+    last = runner_in(tmp_path / 'b', Changing(quantise, (2,))).train()
+    assert torch.equal(runner.train()[0].weight, last[0].weight)
+    assert 'the model has gained' in kit.log_of(runner)
+
+
+def test_load_from_takes_pruned_weights_and_gives_them(tmp_path):
+    pruned = runner_in(tmp_path / 'a', Changing(thin_out, (2,))).train()
+    seen = []
+    look = Changing(lambda model: seen.append(model[0].weight.detach().clone()), (0,))
+    runner_in(tmp_path / 'b', look, load_from=str(tmp_path / 'a/epoch_3.pth')).train()
+    assert torch.equal(seen[0], pruned[0].weight_orig * pruned[0].weight_mask)
+
+    dense = tmp_path / 'a/epoch_2.pth'
+    look = Changing(lambda model: seen.append(model[0].weight_orig.detach().clone()), (0,))
+    runner_in(tmp_path / 'c', look, prepare=thin_out, load_from=str(dense)).train()
+    assert torch.equal(seen[1], torch.load(dense)['state_dict']['0.weight'])
+
+
+@pytest.mark.parametrize('update_buffers', [False, True])
+def test_an_average_follows_the_buffers_of_a_quantiser(tmp_path, update_buffers):
+    def train(folder, *hooks, **more):
+        ema = dict(EMA, update_buffers=update_buffers)
+        runner = runner_in(tmp_path / folder, ema, *hooks, prepare=quantise, **more)
+        runner.train()
+        return runner
+
+    train('parts', halting(10))
+    assert train('parts', resume=True).val() == train('whole').val()
+
+
+def test_an_average_of_a_pruned_model_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match='The model is pruned'):
+        runner_in(tmp_path / 'a', EMA, prepare=thin_out).train()
+    with pytest.raises(ConfigError, match=r"changed the model at '0\.weight'"):
+        runner_in(tmp_path / 'b', EMA, Changing(thin_out, (1,))).train()
