@@ -22,6 +22,10 @@ from runner_pkg.registry import PARAM_SCHEDULERS, known_names, resolved
 OUR_KEYS = ('by_epoch', 'monitor')
 # The arguments that say how long a schedule is.
 _LENGTHS = ('T_max', 'total_steps', 'total_iters', 'num_training_steps', 'num_warmup_steps', 'end')
+_OF_ANOTHER_KIND = (
+    "is no scheduler of torch's or mmengine's. Use one of those, such as "
+    "dict(type='CosineAnnealingLR', by_epoch=True), or make and step this one in a hook."
+)
 
 
 def is_torchs(cfg: Mapping[str, Any]) -> bool:
@@ -30,6 +34,8 @@ def is_torchs(cfg: Mapping[str, Any]) -> bool:
         return 'scheduler' in cfg
     kind = find_class(PARAM_SCHEDULERS, cfg)
     if inspect.isclass(kind):
+        if not issubclass(kind, LRScheduler) and 'end' not in (arguments_of(kind)[0] or ['end']):
+            raise ConfigError(f'{kind.__name__} {_OF_ANOTHER_KIND}')
         return issubclass(kind, LRScheduler)
     return cfg['type'] not in known_names(PARAM_SCHEDULERS)
 
@@ -85,7 +91,7 @@ def _build(
         )
     scheduler = _torch_scheduler(cfg, wrapper, length) if 'type' in cfg else cfg['scheduler']
     if not isinstance(scheduler, LRScheduler):
-        raise ConfigError(f"{type(scheduler).__name__} is no scheduler of torch's or mmengine's.")
+        raise ConfigError(f'{type(scheduler).__name__} {_OF_ANOTHER_KIND}')
     if scheduler.optimizer not in (wrapper.optimizer, *parts_of(wrapper.optimizer)):
         raise ConfigError(
             f'{type(scheduler).__name__} was made for another optimizer. Give that very object as '

@@ -23,6 +23,7 @@ from runner_pkg.loops.side_pass import is_lazy, undisturbed
 IGNORED_LABEL = -100
 _OVER_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss)
 _OVER_SEQUENCES = ('ForCTC', 'ForRNNT', 'ForTDT')
+_SPAN, _TOKENS = ('start_positions', 'end_positions'), 'input_ids'
 
 
 def _setting(loss: object, name: str, default: Any) -> Any:
@@ -128,6 +129,7 @@ class Reduction:
         self._first: int | None = None  # the first label that counts, if they do
         self._key: Any = 'labels'
         self._ignored, self._classes = IGNORED_LABEL, None
+        self._finds_spans = False
         if loss is not None:
             self.is_summed = is_summed(loss)
             self.is_settled = not (self.is_summed and _has_its_own_forward(type(loss)))
@@ -137,6 +139,7 @@ class Reduction:
         name = next((kind.__name__ for kind in kinds), '')
         self.is_summed = name.endswith('ForCTC') and known.config.ctc_loss_reduction == 'sum'
         self.is_settled = known is not None
+        self._finds_spans = 'ForQuestionAnswering' in name
         if known is not None and not name.endswith(_OVER_SEQUENCES):
             self._first = int(_predicts_next_token(name, known))
 
@@ -184,6 +187,10 @@ class Reduction:
                 return
 
     def weight_of(self, batch: Any) -> Weight | None:
+        if self._finds_spans and isinstance(batch, Mapping) and batch.keys() >= {*_SPAN, _TOKENS}:
+            # An answer that truncation has cut off is ignored. The loss is the mean of two terms.
+            counts = [(batch[key] < batch[_TOKENS].shape[-1]).sum() for key in _SPAN]
+            return (counts[0] + counts[1]) / 2  # type: ignore[no-any-return]
         labels = None if self._first is None else _whole_numbers_in(batch).get(self._key)
         if labels is None:
             return None

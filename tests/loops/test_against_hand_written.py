@@ -424,3 +424,39 @@ def test_a_batch_in_which_the_model_scores_nothing_gives_the_metrics_nothing(tmp
         val_evaluator=lambda preds, targets: {'count': len(preds)},
     )
     assert runner.val()['count'] == 3
+
+
+def test_answers_that_truncation_has_cut_off_do_not_weigh(tmp_path):
+    from transformers import BertConfig, BertForQuestionAnswering
+
+    torch.manual_seed(0)
+    sizes = dict(vocab_size=30, hidden_size=8, num_hidden_layers=1, num_attention_heads=2)
+    no_dropout = dict(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    model = BertForQuestionAnswering(BertConfig(**sizes, **no_dropout, initializer_range=0.5))
+    rows = [
+        dict(input_ids=torch.randint(1, 30, (10,)), start_positions=at, end_positions=at + 1)
+        for at in (1, 2, 3, 4, 5, 12, 13, 14)
+    ]
+    by_hand = copy.deepcopy(model)
+    loss = by_hand(**next(iter(DataLoader(rows, 8)))).loss
+    loss.backward()
+    torch.optim.SGD(by_hand.parameters(), 0.1).step()
+    runner = Runner(
+        model=model,
+        train_dataloader=DataLoader(rows, 4),
+        val_dataloader=DataLoader(rows, 4),
+        optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.1), accumulative_counts=2),
+        train_cfg=dict(max_epochs=1),
+        work_dir=str(tmp_path),
+    )
+    assert runner.val()['loss'] == pytest.approx(loss.item(), rel=1e-5)
+    torch.testing.assert_close(runner.train().state_dict(), by_hand.state_dict())
+
+
+def test_a_scheduler_of_another_library_is_refused_as_that(tmp_path):
+    class Cosine:
+        def __init__(self, optimizer, t_initial):
+            self.optimizer = optimizer
+
+    with pytest.raises(ConfigError, match=r'Cosine is no scheduler .* in a hook'):
+        kit.train(kit.config(tmp_path, param_scheduler=dict(type=Cosine, t_initial=3)))
