@@ -25,6 +25,7 @@ from runner_pkg.builders.prediction import build_prediction_plan, predictions_pa
 from runner_pkg.builders.refusals import check_before_training
 from runner_pkg.compat import vis_backends
 from runner_pkg.compat.hooks import averaged_weights, keeping_averages
+from runner_pkg.compat.machinery import forget_classes
 from runner_pkg.compat.optim import Schedulers
 from runner_pkg.compat.stock_runner import arguments_for, overridden_in_vain
 from runner_pkg.config.load import import_custom_modules
@@ -430,6 +431,7 @@ class Runner(LoggingAPI, MMEngineAPI):
                 raise self.stopper.wanted.as_exit()
         finally:
             self._close()
+            forget_classes()
 
     def _call_before_run(self) -> None:
         with keeping_averages(self.hooks) as kept:

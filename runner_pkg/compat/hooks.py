@@ -11,16 +11,10 @@ import torch
 from mmengine.hooks import EarlyStoppingHook, EMAHook, Hook
 from mmengine.registry import HOOKS
 from mmengine.utils import ManagerMixin
-from torch.nn.utils import prune
 
 from runner_pkg.compat.patching import replaced
 from runner_pkg.compat.registries import instances_of
 from runner_pkg.errors import ConfigError
-
-_NO_AVERAGE = (
-    'EMAHook averages a copy of the model as it is built, and cannot follow pruning or new layers. '
-    'Leave EMAHook out of this run.'
-)
 
 
 def hook_state(hook: Hook) -> Any:
@@ -46,8 +40,14 @@ class AveragingHook(EMAHook):  # type: ignore[misc]
     _has_moved = False
 
     def before_run(self, runner: Any) -> None:
-        if prune.is_pruned(runner.model):
-            raise ConfigError(f'The model is pruned. {_NO_AVERAGE}')
+        for path, layer in runner.model.named_modules():
+            for name, value in vars(layer).items():
+                if isinstance(value, torch.Tensor) and not value.is_leaf:
+                    raise ConfigError(
+                        f"EMAHook cannot copy the model, since '{path}.{name}' is computed from "
+                        'other weights. Use torch.nn.utils.parametrizations in place of the older '
+                        'weight_norm, or with pruning leave EMAHook out.'
+                    )
         super().before_run(runner)
 
     def keep_average_in(self, dtype: torch.dtype | None) -> None:
@@ -93,7 +93,10 @@ class AveragingHook(EMAHook):  # type: ignore[misc]
         )
         for copy, weight in zip_longest(copies, own[: len(copies)]):
             if copy != weight:
-                raise ConfigError(f"Training has changed the model at '{copy[0]}'. {_NO_AVERAGE}")
+                raise ConfigError(
+                    f"Training has changed the model at '{copy[0]}', and EMAHook's copy cannot "
+                    'follow pruning or new layers. Leave EMAHook out of this run.'
+                )
 
     def _swap_ema_parameters(self) -> None:
         """An exchange would round the average, so a more precise one is only copied."""

@@ -33,11 +33,19 @@ _BASES = (
 _OPTIMIZER_HOOKS = [name for name in Optimizer.__annotations__ if name.endswith('_hooks')]
 _OF_OPTIMIZERS = (*_OPTIMIZER_HOOKS, 'step', '_opt_called', '_zero_grad_profile_name')
 _OF_LOADERS = ('_iterator', '_IterableDataset_len_called', '_DataLoader__initialized')
+_answers: list[Any] = []
 
 
 def per_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
-    """Remembers the answer for each class."""
-    return cache(function)
+    """Remembers the answer for each class, until `forget_classes`."""
+    _answers.append(remembering := cache(function))
+    return remembering
+
+
+def forget_classes() -> None:
+    """After a run. A class that was defined in a function may hold a model in its closure."""
+    for answers in _answers:
+        answers.cache_clear()
 
 
 def _path_of(kind: type) -> str:

@@ -142,6 +142,7 @@ class Reduction:
         self._finds_spans = 'ForQuestionAnswering' in name
         if known is not None and not name.endswith(_OVER_SEQUENCES):
             self._first = int(_predicts_next_token(name, known))
+            self._ignored = _label_ignored_by(getattr(known, 'config', None))
 
     def settle(self, batch: object, run: Callable[[Any], Any], device: torch.device) -> None:
         """Before the batch's own pass. `run` gives the loss of a batch."""
@@ -214,6 +215,12 @@ def _field_of(target: torch.Tensor, ignored: int, batch: object) -> tuple[Any, i
             if torch.equal(target[target != ignored], part[part != ignored]):
                 return key, first
     return None
+
+
+def _label_ignored_by(config: object) -> int:
+    """transformers' models for segmentation have it in their config."""
+    named = (getattr(config, f'{prefix}loss_ignore_index', None) for prefix in ('semantic_', ''))
+    return next((label for label in named if isinstance(label, int)), IGNORED_LABEL)
 
 
 def _predicts_next_token(name: str, model: Any) -> bool:

@@ -460,3 +460,19 @@ def test_a_scheduler_of_another_library_is_refused_as_that(tmp_path):
 
     with pytest.raises(ConfigError, match=r'Cosine is no scheduler .* in a hook'):
         kit.train(kit.config(tmp_path, param_scheduler=dict(type=Cosine, t_initial=3)))
+
+
+def test_the_pixels_that_segformer_ignores_do_not_weigh_in_validation(tmp_path):
+    from transformers import SegformerConfig, SegformerForSemanticSegmentation
+
+    torch.manual_seed(0)
+    blocks = dict(num_encoder_blocks=1, depths=[1], hidden_sizes=[8], num_attention_heads=[1])
+    config = SegformerConfig(**blocks, sr_ratios=[1], decoder_hidden_size=8, num_labels=3)
+    model = SegformerForSemanticSegmentation(config).eval()
+    model.decode_head.classifier.bias.data = torch.tensor([2.0, 0, 0])
+    labels = torch.zeros(4, 8, 8, dtype=torch.int64)
+    labels[2:, 0], labels[2:, 1:] = 1, 255
+    rows = [dict(pixel_values=torch.randn(3, 8, 8), labels=each) for each in labels]
+    runner = Runner(model=model, val_dataloader=DataLoader(rows, 2), work_dir=str(tmp_path))
+    expected = model(**default_collate(rows)).loss.item()
+    assert runner.val()['loss'] == pytest.approx(expected, rel=1e-5)

@@ -1,12 +1,15 @@
 """The core is thin, and the features around it are hooks that a user could have written."""
 
+import gc
 import inspect
 import json
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
+import torch
 
 from runner_pkg import Runner, recovery
 from runner_pkg.config.keys import KEYS
@@ -255,3 +258,20 @@ def test_by_epoch_none_is_no_answer(tmp_path):
     scheduler = dict(type='torch.optim.lr_scheduler.StepLR', step_size=2, by_epoch=None)
     with pytest.raises(ConfigError, match='can count epochs or updates'):
         kit.train(kit.config(tmp_path, param_scheduler=scheduler))
+
+
+def test_a_model_in_the_closure_of_a_local_hook_is_freed_after_the_run(tmp_path):
+    def fold():
+        held = torch.nn.Linear(2, 1)
+
+        class Local(Hook):
+            def before_train_epoch(self, runner):
+                held.requires_grad_(True)
+
+        kit.train(kit.config(tmp_path), Local())
+        return weakref.ref(held)
+
+    model = fold()
+    gc.collect()
+    gc.collect()
+    assert model() is None

@@ -123,7 +123,7 @@ def test_an_average_follows_the_buffers_of_a_quantiser(tmp_path, update_buffers)
 
 
 def test_an_average_of_a_pruned_model_is_refused(tmp_path):
-    with pytest.raises(ConfigError, match='The model is pruned'):
+    with pytest.raises(ConfigError, match=r"'0\.weight' is computed from other"):
         runner_in(tmp_path / 'a', EMA, prepare=thin_out).train()
     with pytest.raises(ConfigError, match=r"changed the model at '0\.weight'"):
         runner_in(tmp_path / 'b', EMA, Changing(thin_out, (1,))).train()
