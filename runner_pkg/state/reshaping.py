@@ -44,10 +44,10 @@ def make_room(model: nn.Module, weights: Mapping[str, Any], device: torch.device
 def refuse_other_layers(model: nn.Module, weights: Mapping[str, Any], source: str) -> None:
     """A layer with no children, which has some in the file, has been replaced in training."""
     leaves = {name for name, layer in model.named_modules() if name and not [*layer.children()]}
-    for key in weights:
+    for key in sorted(weights.keys() - model.state_dict().keys()):
         parts = key.split('.')
         for path in leaves.intersection('.'.join(parts[:n]) for n in range(1, len(parts) - 1)):
-            if key not in model.state_dict() and [*model.get_submodule(path).parameters()]:
+            if [*model.get_submodule(path).parameters()]:
                 raise InputError(
                     f"{source} has '{key}', so training has replaced the layer '{path}'. Make the "
                     'same change where the model is built, or it would compute something else.'
