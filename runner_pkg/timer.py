@@ -178,6 +178,7 @@ class Timeline:
         finally:
             gc.callbacks.remove(callback)
             self._book_collections()
+            self._gc_starts.clear()
 
     @property
     def is_collecting(self) -> bool:
@@ -192,10 +193,10 @@ class Timeline:
     def _book_collections(self) -> None:
         """A collection can begin inside `switch`, so this moves time and does not switch."""
         while self._gc_stops:
-            (began, phase, thread), (ended, _, _) = (
-                self._gc_starts.popleft(),
-                self._gc_stops.popleft(),
-            )
+            ended = self._gc_stops.popleft()[0]
+            if not self._gc_starts or self._gc_starts[0][0] > ended:
+                continue  # it was under way in another thread when the watch began
+            began, phase, thread = self._gc_starts.popleft()
             if thread == self._thread:
                 seconds = ended - began
                 phase.seconds -= seconds

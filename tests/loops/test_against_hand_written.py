@@ -426,6 +426,7 @@ def test_a_batch_in_which_the_model_scores_nothing_gives_the_metrics_nothing(tmp
     assert runner.val()['count'] == 3
 
 
+@pytest.mark.slow
 def test_answers_that_truncation_has_cut_off_do_not_weigh(tmp_path):
     from transformers import BertConfig, BertForQuestionAnswering
 
@@ -462,6 +463,7 @@ def test_a_scheduler_of_another_library_is_refused_as_that(tmp_path):
         kit.train(kit.config(tmp_path, param_scheduler=dict(type=Cosine, t_initial=3)))
 
 
+@pytest.mark.slow
 def test_the_pixels_that_segformer_ignores_do_not_weigh_in_validation(tmp_path):
     from transformers import SegformerConfig, SegformerForSemanticSegmentation
 

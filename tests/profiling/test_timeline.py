@@ -259,3 +259,13 @@ def test_a_signal_during_a_collection_still_raises():
     finally:
         gc.callbacks[:] = others
         signal.signal(signal.SIGUSR2, before)
+
+
+def test_a_collection_that_began_before_the_watch_is_left_out():
+    timeline = Timeline(time.perf_counter)
+    with timeline.watching_garbage():
+        gc.callbacks[-1]('stop', {})
+        timeline.totals()
+        gc.callbacks[-1]('stop', {})
+        gc.collect()
+    assert timeline.garbage.seconds >= timeline.longest_collection_s > 0
