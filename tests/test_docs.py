@@ -104,7 +104,7 @@ def test_the_readme_shows_the_manuals_first_example():
 @pytest.mark.slow
 @pytest.mark.parametrize('page', editions(*OPENINGS))
 def test_the_example_that_opens_a_page_does_what_it_says(tmp_path, page):
-    variables = {}
+    variables = {'COLUMNS': '200'}  # a table that is wider than the terminal is split
     if page.name == 'graphs.md':
         variables['PYTHONPATH'] = os.environ.get('RUNNER_PKG_LOADERS') or pytest.skip('no loaders')
     if page.name == 'recipes.md':  # as in a clone
