@@ -205,7 +205,8 @@ def test_a_cache_that_a_hook_holds_is_in_no_file(tmp_path, kind):
     hook.cache = dataset.cache
     run(tmp_path, hook, train_dataloader=DataLoader(dataset, 4))
     files = [path for path in tmp_path.rglob('*') if path.is_file()]
-    assert dataset.cache and not [path for path in files if b'PATIENT' in path.read_bytes()]
+    samples = [text.encode() for text in dataset.cache.values()]  # the diagnosis may quote code
+    assert samples and not [path for path in files for text in samples if text in path.read_bytes()]
 
 
 def test_a_change_through_data_in_the_last_validation_counts_in_a_longer_run(tmp_path):
