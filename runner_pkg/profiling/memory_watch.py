@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -41,19 +41,6 @@ CURVE_STRETCHES = 2000
 LISTED_IN_THE_VIEWER = 20
 
 
-@dataclass
-class _Seen:
-    """Times are Unix times."""
-
-    role: str
-    name: str
-    device: int
-    address: int
-    size_bytes: int
-    seen_ns: int
-    freed_ns: int | None = None
-
-
 class MemoryWatch:
     """`owners` gives the models and the optimizers, which a resume or a hook may replace."""
 
@@ -63,8 +50,8 @@ class MemoryWatch:
         self._clear()
 
     def _clear(self) -> None:
-        self._seen: list[_Seen] = []
-        self._batch: list[_Seen] = []
+        self._seen: list[NamedTensor] = []
+        self._batch: list[NamedTensor] = []
         # By the storage's id and address. A reference calls back when the storage is freed.
         self._alive: dict[tuple[int, int], weakref.ref[Any]] = {}
         self._stepped: dict[Optimizer, None] = {}
@@ -122,7 +109,7 @@ class MemoryWatch:
                     self._seen.append(seen)
                     self._alive[key] = weakref.ref(storage, partial(self._freed, key, seen))
 
-    def _freed(self, key: tuple[int, int], seen: _Seen, _: object) -> None:
+    def _freed(self, key: tuple[int, int], seen: NamedTensor, _: object) -> None:
         seen.freed_ns = time.time_ns()
         self._alive.pop(key, None)
 
@@ -143,14 +130,15 @@ class MemoryWatch:
         self._seen += self._batch
 
 
-def _seen_now(role: str, name: str, storage: torch.UntypedStorage) -> _Seen:
+def _seen_now(role: str, name: str, storage: torch.UntypedStorage) -> NamedTensor:
+    """Its times are Unix times, until `_add_memory` puts them on the trace's clock."""
     device = CPU if storage.device.type == 'cpu' else storage.device.index or 0
-    return _Seen(
-        role, encodable(name), device, storage.data_ptr(), storage.nbytes(), time.time_ns()
+    return NamedTensor(
+        role, encodable(name), device, storage.data_ptr(), storage.nbytes(), time.time_ns(), None
     )
 
 
-def _add_memory(seen: list[_Seen], lines: LineClock, export: Export) -> None:
+def _add_memory(seen: list[NamedTensor], lines: LineClock, export: Export) -> None:
     """The census and the operators' lines are for `analyze`, and the rest for a viewer."""
     if not export.steps:
         return
@@ -158,10 +146,10 @@ def _add_memory(seen: list[_Seen], lines: LineClock, export: Export) -> None:
     track, base_ns = export.track_of(export.steps[0]), export.base_ns
     first_ns, last_ns = export.span_ns(export.steps[0])[0], export.span_ns(export.steps[-1])[1]
     tensors = [
-        NamedTensor(
-            *(tensor.role, tensor.name, tensor.device, tensor.address, tensor.size_bytes),
-            tensor.seen_ns - base_ns,
-            tensor.freed_ns and tensor.freed_ns - base_ns,
+        replace(
+            tensor,
+            seen_ns=tensor.seen_ns - base_ns,
+            freed_ns=tensor.freed_ns and tensor.freed_ns - base_ns,
         )
         for tensor in seen
     ]

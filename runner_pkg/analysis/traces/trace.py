@@ -42,7 +42,7 @@ class Memory:
         return result
 
 
-@dataclass(frozen=True)
+@dataclass
 class NamedTensor:
     """A block of memory that ProfilerHook has found in the model, an optimizer or a batch.
 
