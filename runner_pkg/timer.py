@@ -41,6 +41,9 @@ Totals = dict[str, float]  # seconds, by the name of a phase
 
 
 class Timeline:
+    # A step switches some 18 times, and slots are quicker to read than so large a dict.
+    __slots__ = ('clock', 'current', 'since', 'listeners', '__dict__', '__weakref__')
+
     def __init__(self, clock: Callable[[], float] = perf_counter) -> None:
         self.clock = clock
         self.phases: dict[str, Phase] = {}
@@ -86,8 +89,8 @@ class Timeline:
 
     def switch(self, phase: Phase) -> Phase:
         """Count the time since the last switch, start `phase`, and return the one it replaces."""
-        now = self.clock()
-        previous = self.current
+        clock, previous = self.clock, self.current
+        now = clock()
         previous.seconds += now - self.since
         self.since = now
         self.current = phase

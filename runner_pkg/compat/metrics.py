@@ -7,6 +7,7 @@ from typing import Any
 import mmengine.evaluator.metric as metric_module
 
 from runner_pkg.compat.patching import replaced
+from runner_pkg.distributed import comm
 
 
 def collecting_with(join: Callable[[list[Any]], list[Any]]) -> AbstractContextManager[None]:
@@ -18,4 +19,7 @@ def collecting_with(join: Callable[[list[Any]], list[Any]]) -> AbstractContextMa
     def collect(results: list[Any], *args: Any, **kwargs: Any) -> list[Any]:
         return join(metric_module._to_cpu(results))
 
-    return replaced(metric_module, collect_results=collect)
+    def share(metrics: list[Any]) -> None:
+        metrics[:] = comm.broadcast(metrics)
+
+    return replaced(metric_module, collect_results=collect, broadcast_object_list=share)

@@ -4,9 +4,9 @@ They travel over a gloo group of their own, so they never queue behind gradients
 accelerator and need no shared disk.
 """
 
-import hashlib
 import io
 import pickle
+import struct
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,9 +20,9 @@ import torch.distributed as dist
 from runner_pkg.compat.collectives import collectives_begun, rendezvous_store
 
 T = TypeVar('T')
-_MEAN_SLOTS = 63
 _SMALL = 4096
 _FRAME_BYTES = 512
+_LENGTH = struct.Struct('<Q')
 _groups: dict[tuple[int, str], tuple[Any, Any]] = {}
 _group_options: dict[str, Any] = {}
 _chosen_group: ContextVar[Any] = ContextVar('chosen_group', default=None)
@@ -96,32 +96,48 @@ def _packed(value: object) -> bytes:
     return packed.getvalue()
 
 
+def _padded(packed: bytes, size: int) -> torch.Tensor:
+    return torch.frombuffer(bytearray(packed.ljust(size, b'\0')), dtype=torch.uint8)
+
+
+def _frame(packed: bytes) -> torch.Tensor:
+    """Its length, and itself if it fits. A short value then takes one exchange, and not two."""
+    content = packed if len(packed) <= _FRAME_BYTES else b''
+    return _padded(_LENGTH.pack(len(packed)) + content, _LENGTH.size + _FRAME_BYTES)
+
+
+def _length_in(frame: torch.Tensor) -> int:
+    return int(_LENGTH.unpack_from(frame.numpy())[0])  # type: ignore[arg-type]
+
+
+def _collect(packed: bytes, *, on_all_ranks: bool) -> list[Any]:
+    """Every rank's pickle, with zeros after its end. Rank 0 always gets them."""
+    frame, group = _frame(packed), side_group()
+    frames = frame.new_empty(world_size(), len(frame))
+    dist.all_gather(list(frames), frame, group=group)
+    longest = max(map(_length_in, frames))
+    if longest <= _FRAME_BYTES:
+        return list(frames[:, _LENGTH.size :].numpy())
+    rows = frame.new_empty(world_size() if on_all_ranks or rank() == 0 else 0, longest)
+    if on_all_ranks:
+        dist.all_gather(list(rows), _padded(packed, longest), group=group)
+    else:
+        dist.gather(_padded(packed, longest), list(rows) or None, dst=0, group=group)
+    return list(rows.numpy())
+
+
 def gather(value: T) -> list[T]:
     """Every rank's value, on rank 0. Other ranks get an empty list."""
     if world_size() == 1:
         return [value]
-    parts: list[Any] | None = [None] * world_size() if rank() == 0 else None
-    # Rank 0 keeps its own. All are padded to the longest, but it is spared the pickling.
-    dist.gather_object(_packed(value) if rank() else b'', parts, dst=0, group=side_group())
-    return [value, *map(pickle.loads, parts[1:])] if parts else []
-
-
-def _frame(packed: bytes) -> torch.Tensor:
-    """Of a fixed size, so that a short value takes one exchange, and not one more for its length.
-    A long one leaves it empty."""
-    content = packed if len(packed) <= _FRAME_BYTES else b''
-    return torch.frombuffer(bytearray(content.ljust(_FRAME_BYTES, b'\0')), dtype=torch.uint8)
+    parts = _collect(_packed(value) if rank() else b'', on_all_ranks=False)
+    return [] if rank() else [value, *map(pickle.loads, parts[1:])]
 
 
 def all_gather(value: T) -> list[T]:
     if world_size() == 1:
         return [value]
-    packed, frames = _packed(value), torch.empty(world_size(), _FRAME_BYTES, dtype=torch.uint8)
-    dist.all_gather(list(frames), _frame(packed), group=side_group())
-    parts = [frame.tobytes() for frame in frames.numpy()]
-    if not all(part[0] for part in parts):
-        dist.all_gather_object(parts, packed, group=side_group())
-    return [pickle.loads(part) for part in parts]
+    return [pickle.loads(part) for part in _collect(_packed(value), on_all_ranks=True)]
 
 
 def all_equal(value: object) -> bool:
@@ -132,14 +148,14 @@ def all_equal(value: object) -> bool:
 def broadcast(value: T, source: int = 0) -> T:
     if world_size() == 1:
         return value
-    box = [_packed(value) if rank() == source else b'']
-    frame = _frame(box[0])
+    packed = _packed(value) if rank() == source else b''
+    frame = _frame(packed)
     dist.broadcast(frame, source, side_group())
-    if frame[0]:
-        box = [frame.numpy().tobytes()]
-    else:
-        dist.broadcast_object_list(box, src=source, group=side_group())
-    return value if rank() == source else cast(T, pickle.loads(box[0]))
+    content: Any = frame[_LENGTH.size :]
+    if (length := _length_in(frame)) > _FRAME_BYTES:
+        content = _padded(packed, length)
+        dist.broadcast(content, source, side_group())
+    return value if rank() == source else cast(T, pickle.loads(content.numpy()))
 
 
 def broadcast_in_place(tensors: list[torch.Tensor]) -> None:
@@ -183,20 +199,7 @@ def all_come_here(place: str, patience_s: float = 5.0) -> bool:
 
 
 def mean_over_ranks(values: dict[str, float]) -> dict[str, float]:
-    """The mean of each value over the ranks that have it.
-
-    Ranks nearly always have the same keys, and then one row of numbers from each is enough. Each
-    row begins with a digest of its keys, by which all ranks see whether that is so.
-    """
-    keys = sorted(values)
-    digest = hashlib.blake2b(repr(keys).encode(), digest_size=6).digest()  # a float64 holds 6 bytes
-    row = [int.from_bytes(digest, 'big'), *(values[key] for key in keys[:_MEAN_SLOTS])]
-    mine = torch.tensor(row + [0] * (1 + _MEAN_SLOTS - len(row)), dtype=torch.float64)
-    table = mine.new_empty(world_size(), len(mine))
-    dist.all_gather(list(table), mine, group=side_group())
-    if len(set(table[:, 0].tolist())) == 1 and len(keys) <= _MEAN_SLOTS:
-        means = dict(zip(keys, table[:, 1:].mean(0).tolist(), strict=False))
-        return {key: means[key] for key in values}
+    """The mean of each value over the ranks that have it."""
     parts = all_gather(values)
     every_key = dict.fromkeys(key for part in (values, *parts) for key in part)
     found = {key: [part[key] for part in parts if key in part] for key in every_key}

@@ -136,8 +136,8 @@ class History(HistoryBuffer):  # type: ignore[misc]
     def __getstate__(self) -> HistoryState:
         self.read()
         return {
-            'values': torch.tensor(self._values, dtype=torch.float64),
-            'counts': torch.tensor(self._counts, dtype=torch.float64),
+            'values': torch.from_numpy(np.array(self._values, np.float64)),
+            'counts': torch.from_numpy(np.array(self._counts, np.float64)),
             'older': self._older,
             'seen': self.seen,
             'marks': dict(self.marks),
