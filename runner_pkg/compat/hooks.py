@@ -40,15 +40,18 @@ class AveragingHook(EMAHook):  # type: ignore[misc]
     _has_moved = False
 
     def before_run(self, runner: Any) -> None:
-        for path, layer in runner.model.named_modules():
-            for name, value in vars(layer).items():
-                if isinstance(value, torch.Tensor) and not value.is_leaf:
-                    raise ConfigError(
-                        f"EMAHook cannot copy the model, since '{path}.{name}' is computed from "
-                        'other weights. Use torch.nn.utils.parametrizations in place of the older '
-                        'weight_norm, or with pruning leave EMAHook out.'
-                    )
-        super().before_run(runner)
+        try:
+            super().before_run(runner)
+        except RuntimeError:
+            for path, layer in runner.model.named_modules():
+                for name, value in vars(layer).items():
+                    if isinstance(value, torch.Tensor) and not value.is_leaf:
+                        raise ConfigError(
+                            f"EMAHook cannot copy the model, since '{path}.{name}' is computed "
+                            'from other weights. Use torch.nn.utils.parametrizations in place of '
+                            'the older weight_norm, or with pruning leave EMAHook out.'
+                        ) from None
+            raise
 
     def keep_average_in(self, dtype: torch.dtype | None) -> None:
         """Of the weights in half precision that train. None is the weights' own dtype."""

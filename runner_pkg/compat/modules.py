@@ -1,5 +1,6 @@
 """The insides of torch's modules, and the private helpers that looking into them takes."""
 
+import inspect
 from collections import OrderedDict
 from collections.abc import Mapping
 from functools import partial
@@ -27,8 +28,10 @@ def uncompiled(model: nn.Module) -> nn.Module:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    """By `torch.compile(module)` or by `module.compile()`."""
-    return hasattr(module, '_orig_mod') or bool(getattr(module, '_compiled_call_impl', None))
+    """By `torch.compile` of it or of a function that it holds, or by `module.compile()`."""
+    is_wrapped = hasattr(module, '_orig_mod') or bool(getattr(module, '_compiled_call_impl', None))
+    functions = filter(inspect.isfunction, vars(module).values())
+    return is_wrapped or any(hasattr(each, '_torchdynamo_orig_callable') for each in functions)
 
 
 def keeps_own_statistics(layer: nn.Module) -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -186,7 +186,8 @@ class MicroBatches:
         with undisturbed(module, *others, device=device, is_own_step=True), evaluating(loss):
             rng.seed_host('trial', self._tries)  # noise that is left then shows as a difference
             # The graph of a single sample shows what its loss is a mean over.
-            with SameNoise(), torch.set_grad_enabled(len(rows) == 1):  # type: ignore[no-untyped-call]
+            has_graph = torch.set_grad_enabled(len(rows) == 1)
+            with has_graph, SameNoise(), step.reduction.counting():  # type: ignore[no-untyped-call]
                 values = named_losses(step.losses(piece)) or {}
             total, returned = values['loss'], values.get('weight')
             return total.item(), step.weight_of(piece, returned, samples=len(rows), of=total)
@@ -216,7 +217,8 @@ class MicroBatches:
         step, timeline = self._step, self._step.timeline
         timeline.switch(timeline.forward)
         piece = step.on_device(piece)
-        with wrapper.optim_context(self._train_module.model):
+        counting = step.reduction.counting() if whole_weight is None else nullcontext()
+        with wrapper.optim_context(self._train_module.model), counting:
             values = step.by_name(step.losses(piece))
         weight = step.weight_of(piece, values.get('weight'), samples=count, of=values['loss'])
         loss = values['loss'] = without_nan(values['loss'], weight)

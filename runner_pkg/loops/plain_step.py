@@ -112,21 +112,24 @@ class PlainStep(Step):
         assert wrapper is not None
         if self._needs_closure:
             return self._train_by_closure(batch, wrapper)
-        is_weighed = self.ranks > 1 or accumulation(wrapper) > 1
-        if is_weighed:
-            self.settle_reduction(batch)
-        # A plain wrapper's context does one thing: it stops DDP's sync inside an accumulation.
-        if type(wrapper) is OptimWrapper and not self._ddp:
-            values = self.by_name(self.losses(batch))
-        else:
-            with wrapper.optim_context(self.learner.model):
-                values = self.by_name(self.losses(batch))
         weight = None
-        if is_weighed:
+        if self.ranks > 1 or accumulation(wrapper) > 1:
+            self.settle_reduction(batch)
+            with self.reduction.counting():
+                values = self._forward(batch, wrapper)
             weight = self.weight_of(batch, values.get('weight'), of=values['loss'])
             values['loss'] = without_nan(values['loss'], weight)
+        else:
+            values = self._forward(batch, wrapper)
         self.update(values['loss'], weight=weight)
         return values
+
+    def _forward(self, batch: Any, wrapper: OptimWrapper) -> Values:
+        # A plain wrapper's context does one thing: it stops DDP's sync inside an accumulation.
+        if type(wrapper) is OptimWrapper and not self._ddp:
+            return self.by_name(self.losses(batch))
+        with wrapper.optim_context(self.learner.model):
+            return self.by_name(self.losses(batch))
 
     def losses(self, batch: Any) -> Any:
         """The loss of a batch that is on the device; or a dict with `loss` and values to log."""

@@ -17,6 +17,7 @@ from runner_pkg.loops.modes import evaluating
 from runner_pkg.loops.train_module import TrainModule
 from runner_pkg.snapshot.snapshot import restoring, snapshot_of
 
+_LIBRARIES = ('torch.nn.', 'transformers.')
 _SMALL = 1 << 16  # numbers in a weight
 
 
@@ -73,8 +74,8 @@ def undisturbed(
 
 
 def _fixed_weights(model: nn.Module) -> list[nn.Parameter]:
-    """The large weights of torch's layers, to which a pass does not write."""
-    layers = (layer for layer in model.modules() if type(layer).__module__.startswith('torch.nn.'))
+    """The large weights of torch's and transformers' layers, to which a pass does not write."""
+    layers = (layer for layer in model.modules() if type(layer).__module__.startswith(_LIBRARIES))
     weights = (
         weight
         for layer in layers

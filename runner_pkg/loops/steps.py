@@ -95,7 +95,7 @@ class Step:
         # The last batch's weight and the number of its update, if batches are weighed.
         self.weighed: tuple[Weight, int] | None = None
         self._feeder = Feeder(self.learner.module)
-        self._reduction = Reduction(self.learner.module, self.learner.loss)
+        self._reduction = self._new_reduction()
         self._fed_model = self.learner.model
         self.weighed_by = ''
         self._splitter = Splitter()
@@ -140,8 +140,12 @@ class Step:
     @property
     def reduction(self) -> Reduction:
         if self.learner.loss is not self._reduction.loss:  # a hook has put another in its place
-            self._reduction = Reduction(self.learner.module, self.learner.loss)
+            self._reduction = self._new_reduction()
         return self._reduction
+
+    def _new_reduction(self) -> Reduction:
+        will_compile = self.context.compile is not None
+        return Reduction(self.learner.module, self.learner.loss, will_compile=will_compile)
 
     @property
     def optim_wrapper(self) -> OptimWrapper:
@@ -240,7 +244,7 @@ class Step:
         train_module, graph, uses_the_loss = self.learner, None, True
         if self.context.eval_step:
             batch = self.on_device(batch)
-            with _noting_calls(train_module.loss) as calls:
+            with _noting_calls(train_module.loss) as calls, self.reduction.counting():
                 output = losses = self._run_eval_step(batch, phase)
             uses_the_loss = bool(calls)
             prediction, target = output.get('pred'), self._target_in(batch)
@@ -254,7 +258,9 @@ class Step:
         elif train_module.loss is None:
             batch = self.on_device(batch)
             self.settle_reduction(batch)
-            output = losses = call_model(train_module.module, self.feeder.arguments(batch))
+            arguments = self.feeder.arguments(batch)
+            with self.reduction.counting():
+                output = losses = call_model(train_module.module, arguments)
             prediction, target = prediction_in(output), self.feeder.target(batch)
         else:
             batch = self.on_device(batch)
@@ -345,7 +351,7 @@ class Step:
     def feeder(self) -> Feeder:
         if self.learner.model is not self._fed_model:  # a hook has put another in its place
             self._fed_model, self._feeder = self.learner.model, Feeder(self.learner.module)
-            self._reduction = Reduction(self.learner.module, self.learner.loss)
+            self._reduction = self._new_reduction()
         return self._feeder
 
     def settle_reduction(self, batch: Any) -> None:

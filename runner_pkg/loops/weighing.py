@@ -4,7 +4,7 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -15,14 +15,14 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from runner_pkg.compat.autograd import divisors_of_terms
+from runner_pkg.compat.cross_entropy import hearing_of_cross_entropies
 from runner_pkg.compat.machinery import per_class
-from runner_pkg.compat.modules import uncompiled
+from runner_pkg.compat.modules import is_compiled, uncompiled
 from runner_pkg.loops.accumulation import Weight
 from runner_pkg.loops.side_pass import is_lazy, undisturbed
 
 IGNORED_LABEL = -100
 _OVER_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss)
-_OVER_SEQUENCES = ('ForCTC', 'ForRNNT', 'ForTDT')
 _SPAN, _TOKENS = ('start_positions', 'end_positions'), 'input_ids'
 
 
@@ -81,8 +81,6 @@ def _of_transformers(model: nn.Module) -> Any:
     """The model of transformers whose own `forward` gets the batch, or None."""
     model = uncompiled(model)
     if hasattr(model, 'peft_config') and hasattr(model, 'get_base_model'):
-        if getattr(model.active_peft_config, 'is_prompt_learning', False):
-            return None  # it puts labels of its own in front
         model = model.get_base_model()  # type: ignore[operator]
     owner = next(kind for kind in type(model).__mro__ if 'forward' in vars(kind))
     return model if owner.__module__.startswith('transformers.') else None
@@ -117,32 +115,45 @@ class _CrossEntropies(TorchFunctionMode):
 
 
 class Reduction:
-    """Whether a loss is a sum, or a mean over the labels in one of a batch's fields.
+    """Whether a loss is a sum, and how many labels it is a mean over.
 
-    Of transformers' models and torch's losses that is known. Any other model's own loss is tried
-    once, in a pass that leaves no trace, and so is a subclass of a loss with `reduction='sum'`.
-    Whether that pass is made never depends on a batch's values, since all ranks must make it.
+    Of torch's losses that is known. In a model of transformers, each pass shows what its
+    cross-entropies count. Compiled code shows nothing, so such a model is tried once, in a pass
+    that leaves no trace. So is any other model's own loss, and a subclass of a loss with
+    `reduction='sum'`. Whether that pass is made never depends on a batch's values, since all ranks
+    must make it.
     """
 
-    def __init__(self, model: nn.Module, loss: object) -> None:
+    def __init__(self, model: nn.Module, loss: object, *, will_compile: bool) -> None:
         self._model, self.loss = model, loss
         self._first: int | None = None  # the first label that counts, if they do
         self._key: Any = 'labels'
         self._ignored, self._classes = IGNORED_LABEL, None
-        self._finds_spans = False
+        self._counts: list[tuple[int, torch.Tensor]] = []  # of targets: all, and those not ignored
+        self._is_of_transformers = self._listens = False
         if loss is not None:
             self.is_summed = is_summed(loss)
             self.is_settled = not (self.is_summed and _has_its_own_forward(type(loss)))
             return
         known = _of_transformers(model)
-        kinds = (k for k in type(known).__mro__ if k.__module__.startswith('transformers.'))
-        name = next((kind.__name__ for kind in kinds), '')
-        self.is_summed = name.endswith('ForCTC') and known.config.ctc_loss_reduction == 'sum'
-        self.is_settled = known is not None
-        self._finds_spans = 'ForQuestionAnswering' in name
-        if known is not None and not name.endswith(_OVER_SEQUENCES):
-            self._first = int(_predicts_next_token(name, known))
-            self._ignored = _label_ignored_by(getattr(known, 'config', None))
+        is_ctc = any(kind.__name__.endswith('ForCTC') for kind in type(known).__mro__)
+        self.is_summed = is_ctc and known.config.ctc_loss_reduction == 'sum'
+        self._is_of_transformers = known is not None
+        is_hidden = will_compile or any(
+            map(is_compiled, (model, model if known is None else known))
+        )
+        self._listens = self.is_settled = known is not None and not is_hidden
+
+    def counting(self) -> AbstractContextManager[None]:
+        """Around the pass of a batch that `weight_of` will be asked about."""
+        self._counts.clear()
+        return hearing_of_cross_entropies(self._count) if self._listens else nullcontext()
+
+    def _count(self, given: Mapping[str, Any]) -> None:
+        """Only detectors weigh classes, in one term beside those of their boxes."""
+        target, ignored = given['target'], given.get('ignore_index', IGNORED_LABEL)
+        if not target.is_floating_point() and given.get('weight') is None:
+            self._counts.append((target.numel(), _weight_of(target, ignored, None)))
 
     def settle(self, batch: object, run: Callable[[Any], Any], device: torch.device) -> None:
         """Before the batch's own pass. `run` gives the loss of a batch."""
@@ -172,7 +183,7 @@ class Reduction:
         if self.loss is not None:
             self.is_summed = not loss.requires_grad or not any(terms)
             return
-        for mean, given in seen.calls:
+        for mean, given in sorted(seen.calls, key=lambda call: -call[1]['target'].numel()):
             target, ignored = given['target'], given.get('ignore_index', IGNORED_LABEL)
             if target.is_floating_point():
                 continue
@@ -180,7 +191,7 @@ class Reduction:
             is_over_them = all(_has_about(divisors, count) for divisors in terms)
             # A small term beside it, as for balancing experts, hardly matters.
             is_near_it = math.isclose(mean, float(loss.detach()), rel_tol=0.1)
-            if (is_over_them or is_near_it) and (
+            if (is_over_them or is_near_it or self._is_of_transformers) and (
                 found := _field_of(target.flatten(), ignored, batch)
             ):
                 self._key, self._first = found
@@ -188,10 +199,19 @@ class Reduction:
                 return
 
     def weight_of(self, batch: Any) -> Weight | None:
-        if self._finds_spans and isinstance(batch, Mapping) and batch.keys() >= {*_SPAN, _TOKENS}:
-            # An answer that truncation has cut off is ignored. The loss is the mean of two terms.
+        if self._counts:  # of a term over tokens and one over samples, the tokens count
+            most = max(size for size, _ in self._counts)
+            counts = [count for size, count in self._counts if size == most]
+            self._counts.clear()
+            return counts[0] if len(counts) == 1 else torch.stack(counts).float().mean()
+        if (
+            self._is_of_transformers
+            and isinstance(batch, Mapping)
+            and {*_SPAN, _TOKENS} <= {*batch}
+        ):
+            # A trial cannot show this one: answers beyond each batch's own length are ignored.
             counts = [(batch[key] < batch[_TOKENS].shape[-1]).sum() for key in _SPAN]
-            return (counts[0] + counts[1]) / 2  # type: ignore[no-any-return]
+            return torch.stack(counts).float().mean()
         labels = None if self._first is None else _whole_numbers_in(batch).get(self._key)
         if labels is None:
             return None
@@ -215,17 +235,3 @@ def _field_of(target: torch.Tensor, ignored: int, batch: object) -> tuple[Any, i
             if torch.equal(target[target != ignored], part[part != ignored]):
                 return key, first
     return None
-
-
-def _label_ignored_by(config: object) -> int:
-    """transformers' models for segmentation have it in their config."""
-    named = (getattr(config, f'{prefix}loss_ignore_index', None) for prefix in ('semantic_', ''))
-    return next((label for label in named if isinstance(label, int)), IGNORED_LABEL)
-
-
-def _predicts_next_token(name: str, model: Any) -> bool:
-    """A causal model never predicts the first label. BART's decoder takes its labels unshifted."""
-    config = getattr(model, 'config', None)
-    is_causal = name.endswith(('ForCausalLM', 'LMHeadModel', 'ForConditionalGeneration'))
-    has_encoder = getattr(config, 'is_encoder_decoder', False)
-    return is_causal and not (has_encoder or hasattr(config, 'decoder_layers'))

@@ -48,6 +48,7 @@ class SharedState(TypedDict, total=False):
     scalars: dict[str, HistoryState]
     info: dict[str, Any]
     bucket_order: list[int]
+    replaced_layers: dict[str, str]  # the classes that training has put in place, by path
     # Digests of the model's and the optimizers' layout before training, and the latter's now.
     model_as_built: str
     optimizers_as_built: str

@@ -260,11 +260,13 @@ class CheckpointLoader:
             state = content['state_dict']
             renamed = {re.sub(pattern, text, key): value for key, value in state.items()}
             content['state_dict'] = with_layer_versions(renamed, state)
-        is_own = content.get('runner_pkg', {}).get('shared', {}).get('model_as_built') == as_built
+        shared = content.get('runner_pkg', {}).get('shared', {})
+        is_own = shared.get('model_as_built') == as_built
         keys = LoadKeys() if is_own and phase != 'train' else context.settings.load_keys
         content['state_dict'] = weights.part_named_by(keys, content)
         if is_own and phase != 'train':  # a new run's hooks will change the model from the start
-            reshaping.refuse_other_layers(train_module.module, content['state_dict'], shown)
+            others = shared.get('replaced_layers', {})
+            reshaping.refuse_other_layers(train_module.module, content['state_dict'], others, shown)
             reshaping.make_room(train_module.module, content['state_dict'], train_module.device)
         self._put_back_frozen(content, shown, None)
         has_averages = self.resumes and 'ema_state_dict' in content

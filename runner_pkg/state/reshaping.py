@@ -41,17 +41,33 @@ def make_room(model: nn.Module, weights: Mapping[str, Any], device: torch.device
                 _fit(layer, name, saved, device)
 
 
-def refuse_other_layers(model: nn.Module, weights: Mapping[str, Any], source: str) -> None:
-    """A layer with no children, which has some in the file, has been replaced in training."""
-    leaves = {name for name, layer in model.named_modules() if name and not [*layer.children()]}
-    for key in sorted(weights.keys() - model.state_dict().keys()):
-        parts = key.split('.')
-        for path in leaves.intersection('.'.join(parts[:n]) for n in range(1, len(parts) - 1)):
-            if [*model.get_submodule(path).parameters()]:
-                raise InputError(
-                    f"{source} has '{key}', so training has replaced the layer '{path}'. Make the "
-                    'same change where the model is built, or it would compute something else.'
-                )
+def classes_in(model: nn.Module) -> dict[str, type]:
+    return {path: type(layer) for path, layer in model.named_modules()}
+
+
+def replaced_in(model: nn.Module, as_built: Mapping[str, type]) -> dict[str, str]:
+    """The class of each layer that has become another: by its class, or by gaining sublayers."""
+    parents = {path.rpartition('.')[0] for path in as_built}
+    return {
+        path: type(layer).__name__
+        for path, layer in model.named_modules()
+        if path in as_built
+        and (type(layer) is not as_built[path] or (path not in parents and [*layer.children()]))
+    }
+
+
+def refuse_other_layers(
+    model: nn.Module, weights: Mapping[str, Any], replaced: Mapping[str, str], source: str
+) -> None:
+    """A replaced layer whose weights all have their place, as when a norm was frozen, may pass."""
+    unplaced = sorted(weights.keys() - model.state_dict().keys())
+    for path, kind in replaced.items():
+        if keys := [key for key in unplaced if key.startswith(f'{path}.')]:
+            raise InputError(
+                f"{source} has '{keys[0]}', since training has replaced the layer '{path}' by "
+                f'a new {kind}. Make the same change where the model is built, or it would '
+                'compute something else.'
+            )
 
 
 def go_back_to(model: nn.Module, weights: Mapping[str, Any], device: torch.device) -> None:

@@ -478,3 +478,49 @@ def test_the_pixels_that_segformer_ignores_do_not_weigh_in_validation(tmp_path):
     runner = Runner(model=model, val_dataloader=DataLoader(rows, 2), work_dir=str(tmp_path))
     expected = model(**default_collate(rows)).loss.item()
     assert runner.val()['loss'] == pytest.approx(expected, rel=1e-5)
+
+
+LANGUAGE_MODELS = {
+    'XLNetLMHeadModel': dict(d_model=8, n_layer=1, n_head=2, d_inner=8, dropout=0.0),
+    'BertGenerationDecoder': dict(
+        hidden_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        hidden_dropout_prob=0.0,
+        attention_probs_dropout_prob=0.0,
+        is_decoder=True,
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('how', ['eager', 'compile=', 'its own forward', 'micro'])
+@pytest.mark.parametrize('name', LANGUAGE_MODELS)
+def test_a_language_model_is_weighed_by_what_it_predicts_whatever_its_name(tmp_path, name, how):
+    """The first does not shift its labels, though it is an LMHeadModel, and the second does."""
+    import transformers
+
+    torch.manual_seed(0)
+    kind = getattr(transformers, name)
+    model = kind(kind.config_class(vocab_size=20, initializer_range=0.5, **LANGUAGE_MODELS[name]))
+    tokens = torch.randint(3, 20, (4, 8))
+    labels = tokens.masked_fill(torch.arange(8) >= torch.tensor([[8], [7], [2], [3]]), -100)
+    rows = [dict(input_ids=x, labels=y) for x, y in zip(tokens, labels, strict=True)]
+    by_hand = copy.deepcopy(model)
+    loss = by_hand(tokens, labels=labels).loss
+    loss.backward()
+    torch.optim.SGD(by_hand.parameters(), 0.1).step()
+    if how == 'its own forward':
+        model.forward = torch.compile(model.forward, backend='aot_eager')
+    more = {'compile=': dict(compile=dict(backend='aot_eager')), 'micro': dict(micro_batch_size=1)}
+    runner = Runner(
+        model=model,
+        train_dataloader=DataLoader(rows, 2),
+        val_dataloader=DataLoader(rows, 2),
+        optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.1), accumulative_counts=2),
+        train_cfg=dict(max_epochs=1),
+        work_dir=str(tmp_path),
+        **more.get(how, {}),
+    )
+    assert runner.val()['loss'] == pytest.approx(loss.item(), rel=1e-5)
+    torch.testing.assert_close(runner.train().state_dict(), by_hand.state_dict())

@@ -127,3 +127,41 @@ def test_an_average_of_a_pruned_model_is_refused(tmp_path):
         runner_in(tmp_path / 'a', EMA, prepare=thin_out).train()
     with pytest.raises(ConfigError, match=r"changed the model at '0\.weight'"):
         runner_in(tmp_path / 'b', EMA, Changing(thin_out, (1,))).train()
+
+
+class Rounded(nn.Linear):
+    def __init__(self, layer):
+        super().__init__(layer.in_features, layer.out_features)
+        self.weight, self.bias = layer.weight, layer.bias
+        self.register_buffer('grid', torch.tensor(0.5))
+
+    def forward(self, x):
+        return super().forward((x / self.grid).round() * self.grid)
+
+
+def test_a_replaced_layer_that_only_adds_a_buffer_is_not_evaluated_as_the_old_one(tmp_path):
+    def round_inputs(model):
+        model[0] = Rounded(model[0])
+
+    runner_in(tmp_path, Changing(round_inputs, (1,))).train()
+    with pytest.raises(InputError, match="replaced the layer '0' by a new Rounded"):
+        runner_in(tmp_path / 'val', load_from=str(tmp_path / 'epoch_3.pth')).val()
+
+
+class KeepsItsOutput(nn.Linear):
+    def forward(self, x):
+        self.last = super().forward(x)
+        return self.last
+
+    def __getstate__(self):
+        return {name: value for name, value in vars(self).items() if name != 'last'}
+
+
+def test_a_model_that_can_be_copied_gets_its_average_whatever_it_holds(tmp_path):
+    def call_once(model):
+        model[0] = KeepsItsOutput(6, 8)
+        model(torch.zeros(1, 6))
+
+    runner = runner_in(tmp_path, EMA, prepare=call_once)
+    runner.train()
+    assert runner.iter == 24

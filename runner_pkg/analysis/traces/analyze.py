@@ -62,7 +62,8 @@ def _break_down(trace: Trace) -> Breakdown:
 
 def changes_between(new: Path, old: Path) -> Comparison:
     """Between the latest traces of each rank. Of each part, the rank that changed most counts."""
-    news, olds = _latest_by_rank(new), _latest_by_rank(old)
+    has_a_choice = os.path.isdir(new) or os.path.isdir(old)
+    news, olds = (_latest_by_rank(path) if has_a_choice else {0: path} for path in (new, old))
     ranks = [(rank, rank) for rank in news if rank in olds]
     pairs, changes = [], []
     for new_rank, old_rank in ranks or [(next(iter(news)), next(iter(olds)))]:

@@ -30,15 +30,21 @@ class ModelWeights(Part):
         self._loaded: tuple[Mapping[str, State], dict[str, State]] | None = None
 
     @cached_property
+    def _as_built(self) -> tuple[str, dict[str, type]]:
+        module = self.train_module.module
+        return reshaping.layout_of(module), reshaping.classes_in(module)
+
+    @property
     def as_built(self) -> str:
-        return reshaping.layout_of(self.train_module.module)
+        return self._as_built[0]
 
     def file_entries(self, request: SaveRequest) -> Checkpoint:
         return {'state_dict': self.train_module.module.state_dict()}
 
     def shared_entries(self) -> SharedState:
         order = wrappers.bucket_order(self.train_module.model)
-        return {'bucket_order': order, 'model_as_built': self.as_built}
+        replaced = reshaping.replaced_in(self.train_module.module, self._as_built[1])
+        return {'bucket_order': order, 'model_as_built': self.as_built, 'replaced_layers': replaced}
 
     def restore(self, saved: Saved) -> list[ResumeWarning]:
         module, state = self.train_module.module, saved.content['state_dict']

@@ -1,5 +1,6 @@
 """Rows with a hook of the user's. None of these hooks has a `state_dict`."""
 
+from torch.nn.utils import prune
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from runner_pkg.hooks import Hook
@@ -130,3 +131,23 @@ class HookWithAFlag(Job):
         super().step(loop, batch)
         if loop.steps == 2:
             loop.optimizers[0].param_groups[0]['lr'] /= 2
+
+
+def prune_from_the_second_epoch(model, epoch):
+    if epoch >= 1 and not prune.is_pruned(model):
+        prune.l1_unstructured(model[0], 'weight', 0.5)
+
+
+class PruningHook(Hook):
+    def before_train_epoch(self, runner):
+        prune_from_the_second_epoch(getattr(runner.model, 'module', runner.model), runner.epoch)
+
+
+class HookThatPrunes(Job):
+    """In mid-run, which renames a weight, and adds a buffer and a function to its layer."""
+
+    def config(self):
+        return dict(super().config(), custom_hooks=[PruningHook()])
+
+    def before_epoch(self, epoch):
+        prune_from_the_second_epoch(self.model, epoch)

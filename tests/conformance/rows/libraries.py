@@ -1,4 +1,4 @@
-"""A row on transformers, which only `make test-slow` installs. It downloads nothing."""
+"""Rows on transformers, which only `make test-slow` installs. They download nothing."""
 
 from tests.conformance.job import OwnLossJob, SampleCount
 from tests.conformance.samples import (
@@ -48,3 +48,41 @@ class TransformersCausalLm(OwnLossJob):
     def step(self, loop, batch):
         if loop.update(self.compute_loss(batch), self.weight(batch)):
             self.scheduler.step()
+
+
+class TransformersQuestionAnswering(OwnLossJob):
+    """BERT, whose loss has two terms, and ignores the answers that truncation has cut off."""
+
+    imports = ('transformers.models.bert.modeling_bert',)
+    slow = True
+
+    def build_model(self):
+        from transformers import BertConfig, BertForQuestionAnswering
+
+        sizes = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
+        return BertForQuestionAnswering(BertConfig(vocab_size=VOCABULARY, **sizes))
+
+    def build_dataset(self, split):
+        rows = []
+        for number, row in enumerate(sequences(split)):
+            at = LENGTH + 1 if number % 6 == 1 else number % (LENGTH - 1)
+            rows.append(dict(input_ids=row['input_ids'], start_positions=at, end_positions=at + 1))
+        return rows
+
+    def config(self):
+        return dict(super().config(), val_evaluator=SampleCount())
+
+    def predict(self, batch):
+        return self.forward(batch)['start_logits']
+
+    def prediction_in(self, line):
+        return line['pred']['start_logits']
+
+    def target(self, batch):
+        return batch['start_positions']
+
+    def weight(self, batch):
+        return (batch['start_positions'] < LENGTH).sum().item()
+
+    def metrics(self, predictions, targets):
+        return {'count/samples': len(targets)}
