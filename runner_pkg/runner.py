@@ -301,7 +301,9 @@ class Runner(LoggingAPI, MMEngineAPI):
         self.call_hook('on_sync')
 
     def halt(self, reason: str, *, save: bool = False) -> None:
-        """End training cleanly after the current step, on all ranks.
+        """End training cleanly after the current step.
+
+        Many ranks first agree on it in the background, and so stop together a few steps later.
 
         Args:
             reason: For the log.

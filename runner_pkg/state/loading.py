@@ -272,6 +272,11 @@ class CheckpointLoader:
         has_averages = self.resumes and 'ema_state_dict' in content
         with nullcontext() if has_averages else averages_from_the_model(self._state.hooks):
             context.call_hook('after_load_checkpoint', checkpoint=content)
+            if is_own and phase != 'train' and not train_module.has_own_step:
+                skips = context.settings.load_keys.skips
+                reshaping.refuse_added_layers(
+                    train_module.module, content['state_dict'], skips, shown
+                )
             weights.load_matching(
                 train_module.module,
                 content['state_dict'],

@@ -1,7 +1,8 @@
 """Fitting a newly built model to a checkpoint of its own run, in which it has changed."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from itertools import accumulate, filterfalse
 from typing import Any
 
 import torch
@@ -28,8 +29,14 @@ def layout_of(model: nn.Module) -> str:
     return digest_of(repr(shapes))
 
 
-def make_room(model: nn.Module, weights: Mapping[str, Any], device: torch.device) -> None:
-    """Resize the model's tensors, and add those that a layer lacks. A layer cannot be added."""
+def make_room(
+    model: nn.Module,
+    weights: Mapping[str, Any],
+    device: torch.device,
+    parameters: Collection[str] = (),
+) -> None:
+    """Resize the model's tensors, and add those that a layer lacks: as buffers, unless they are
+    among `parameters`. A layer cannot be added."""
     pruned = {f'{name}_orig' for name in pruned_in(weights)}
     for key, saved in weights.items():
         path, _, name = key.rpartition('.')
@@ -38,6 +45,8 @@ def make_room(model: nn.Module, weights: Mapping[str, Any], device: torch.device
                 layer = model.get_submodule(path)
                 if key in pruned and not hasattr(layer, name):
                     prune.identity(layer, name.removesuffix('_orig'))  # type: ignore[no-untyped-call]
+                if key in parameters and not hasattr(layer, name):
+                    layer.register_parameter(name, None)
                 _fit(layer, name, saved, device)
 
 
@@ -46,14 +55,9 @@ def classes_in(model: nn.Module) -> dict[str, type]:
 
 
 def replaced_in(model: nn.Module, as_built: Mapping[str, type]) -> dict[str, str]:
-    """The class of each layer that has become another: by its class, or by gaining sublayers."""
-    parents = {path.rpartition('.')[0] for path in as_built}
-    return {
-        path: type(layer).__name__
-        for path, layer in model.named_modules()
-        if path in as_built
-        and (type(layer) is not as_built[path] or (path not in parents and [*layer.children()]))
-    }
+    """The class of each layer that has been given another."""
+    layers = classes_in(model).items()
+    return {path: kind.__name__ for path, kind in layers if as_built.get(path, kind) is not kind}
 
 
 def refuse_other_layers(
@@ -68,6 +72,21 @@ def refuse_other_layers(
                 f'a new {kind}. Make the same change where the model is built, or it would '
                 'compute something else.'
             )
+
+
+def refuse_added_layers(
+    model: nn.Module, weights: Mapping[str, Any], skips: Callable[[str], bool], source: str
+) -> None:
+    """After `make_room`. Nothing says whether such a layer served training alone."""
+    if added := sorted(filterfalse(skips, weights.keys() - model.state_dict().keys())):
+        layers = classes_in(model)
+        paths = (accumulate(key.split('.'), '{}.{}'.format) for key in added)
+        new = dict.fromkeys(next(filterfalse(layers.__contains__, path)) for path in paths)
+        raise InputError(
+            f'{source} has {a_few(list(new))}, which training added. Make the same change where '
+            f'the model is built; or if the model computes the same without, set '
+            f'load_keys=dict(skip={list(new)}).'
+        )
 
 
 def go_back_to(model: nn.Module, weights: Mapping[str, Any], device: torch.device) -> None:
@@ -107,5 +126,6 @@ def _fit(layer: nn.Module, name: str, saved: torch.Tensor, device: torch.device)
             own.data, own.grad = torch.empty_like(saved, device=own.device), None
     elif own is None and (declares_buffer(layer, name) or not hasattr(layer, name)):
         layer.register_buffer(name, torch.empty_like(saved, device=device))
-    elif own is None and saved.is_floating_point():
-        setattr(layer, name, nn.Parameter(torch.empty_like(saved, device=device)))
+    elif own is None:
+        empty = torch.empty_like(saved, device=device)
+        setattr(layer, name, nn.Parameter(empty, saved.is_floating_point() or saved.is_complex()))

@@ -46,6 +46,7 @@ class RunState:
         self.registered = Registered()
         self._hooks = HookStates(hooks)
         self.buffers = RankBuffers(train_module)
+        self._gradients, self._flags = Gradients(train_module), GradAndEvalFlags(train_module)
         self.model, self.optimizers = ModelWeights(train_module), Optimizers(train_module, logger)
         loaders = self._loaders = loops.loaders
         self.attributes = Attributes(train_module, hooks, loops, self.registered, self.optimizers)
@@ -62,8 +63,8 @@ class RunState:
             self._hooks,
             self.registered,
             self.buffers,
-            Gradients(train_module),
-            GradAndEvalFlags(train_module),
+            self._gradients,
+            self._flags,
             SkipState(train_module, loaders),
             Machine(train_module.device),
         ]
@@ -120,13 +121,17 @@ class RunState:
         parts.sort(key=lambda part: isinstance(part, LossWeights))
         reasons = [reason for part in parts for reason in part.begin()]
         self.model.fill_new_layers(self.attributes.lost_paths)
+        self.optimizers.follow_replaced_parameters()
+        self._gradients.fill_new_parameters()
         self.generators.apply()
         return reasons
 
     def load_deferred(self, *, optimizers: bool = True) -> list[ResumeWarning]:
         """Restore what was waiting for a hook to change the model or the optimizers again."""
         self.attributes.load_deferred()
-        self.model.load_deferred()
+        self._flags.load_for(self.model.load_deferred())
+        self.optimizers.follow_replaced_parameters(is_last=optimizers)
+        self._gradients.fill_new_parameters(is_last=optimizers)
         return self.optimizers.load_deferred() if optimizers else []
 
     @property

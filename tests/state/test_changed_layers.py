@@ -1,5 +1,7 @@
 """Models that a hook prunes or quantises while they train."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -165,3 +167,116 @@ def test_a_model_that_can_be_copied_gets_its_average_whatever_it_holds(tmp_path)
     runner = runner_in(tmp_path, EMA, prepare=call_once)
     runner.train()
     assert runner.iter == 24
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head, self.more = nn.Linear(6, 8), nn.Linear(8, 3), nn.ModuleDict()
+        self.shifts = nn.ParameterList()
+
+    def forward(self, x):
+        scores = self.head(self.body(x).tanh()) * getattr(self, 'gain', 1)
+        scores = scores + sum(self.shifts)
+        return scores + sum(layer(x) for layer in self.more.values())
+
+
+def filled(layer):
+    for weight in layer.parameters():
+        weight.data = torch.linspace(-0.5, 0.5, weight.numel()).view_as(weight)
+    return layer
+
+
+def add_a_layer(model, optimizer):
+    if not model.more:
+        model.more['late'] = filled(nn.Linear(6, 3))
+        optimizer.add_param_group(dict(params=list(model.more.parameters())))
+
+
+def add_a_parameter(model, optimizer, trains=True):
+    if not hasattr(model, 'gain'):
+        model.gain = nn.Parameter(torch.full((3,), 0.5), trains)
+        optimizer.add_param_group(dict(params=[model.gain]))
+
+
+def append_a_parameter(model, optimizer):
+    model.shifts.append(nn.Parameter(torch.tensor([0.5, 0, 0])))
+    optimizer.param_groups[0]['params'].append(model.shifts[-1])
+
+
+def widen_the_head(model, optimizer, classes=5):
+    if model.head.out_features != classes:
+        model.head = filled(nn.Linear(8, classes))
+        optimizer.param_groups[0]['params'][:] = list(model.parameters())
+        optimizer.state.clear()
+
+
+def widen_in_place(model, optimizer):
+    for weight in model.head.parameters():
+        if len(weight) == 3:
+            weight.data = torch.cat([weight.data, weight.data[:1] / 2])
+            optimizer.state.pop(weight)
+
+
+def renew_the_head(model, optimizer):
+    model.head = filled(nn.Linear(8, 3))
+    optimizer.param_groups[0]['params'][:] = list(model.parameters())
+    optimizer.state.clear()
+
+
+GROWTH = {
+    'a layer': (add_a_layer, (1, 2)),
+    'a layer, once': (add_a_layer, (1,)),
+    'a parameter': (add_a_parameter, (1, 2)),
+    'a parameter, once': (add_a_parameter, (1,)),
+    'a list of parameters': (append_a_parameter, (1, 2)),
+    'a frozen parameter, once': (partial(add_a_parameter, trains=False), (1,)),
+    'a wider head': (widen_the_head, (1, 2)),
+    'a head widened in place, once': (widen_in_place, (1,)),
+    'a new head of the same size, once': (renew_the_head, (1,)),
+}
+
+
+class Growing(Changing):
+    def before_train_epoch(self, runner):
+        if runner.epoch in self.epochs:
+            self.change(runner.model, runner.optim_wrapper.optimizer)
+
+
+def growing(folder, how, *hooks, **more):
+    torch.manual_seed(0)
+    x = torch.randn(16, 6)
+    loader = DataLoader(TensorDataset(x, x[:, :3].argmax(1)), 4)
+    return Runner(
+        model=Branches(),
+        loss=nn.CrossEntropyLoss(),
+        train_dataloader=loader,
+        val_dataloader=loader,
+        optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.2, momentum=0.9), accumulative_counts=2),
+        train_cfg=dict(max_epochs=3),
+        custom_hooks=[Growing(*GROWTH[how]), *hooks],
+        work_dir=str(folder),
+        **more,
+    )
+
+
+@pytest.mark.parametrize('steps', [(6, 10), (7, 11)], ids=['in a window', 'at an epoch end'])
+@pytest.mark.parametrize('how', GROWTH)
+def test_a_model_that_has_grown_resumes_exactly(tmp_path, how, steps):
+    whole = growing(tmp_path / 'whole', how).train()
+    for step in steps:
+        growing(tmp_path / 'parts', how, halting(step), resume=True).train()
+    runner = growing(tmp_path / 'parts', how, resume=True)
+    model = runner.train()
+    assert digest_of(model.state_dict()) == digest_of(whole.state_dict())
+    flags = [{k: v.requires_grad for k, v in each.named_parameters()} for each in (model, whole)]
+    assert flags[0] == flags[1]
+
+
+def test_a_model_that_lacks_a_trained_layer_is_evaluated_only_if_that_is_asked_for(tmp_path):
+    growing(tmp_path, 'a layer').train()
+    last = dict(load_from=str(tmp_path / 'epoch_3.pth'))
+    with pytest.raises(InputError, match=r"load_keys=dict\(skip=\['more.late'\]\)"):
+        growing(tmp_path / 'val', 'a layer', **last).val()
+    runner = growing(tmp_path / 'val', 'a layer', **last, load_keys=dict(skip=['more.late']))
+    assert runner.val()['loss'] > 0

@@ -13,6 +13,7 @@ class GradAndEvalFlags(Part):
         self._train_module = train_module
         self._as_built: dict[str, bool] | None = None
         self._waiting: RankState = {}
+        self._late: dict[str, bool] = {}
 
     def _now(self) -> dict[str, bool]:
         return {name: p.requires_grad for name, p in self._train_module.module.named_parameters()}
@@ -20,10 +21,11 @@ class GradAndEvalFlags(Part):
     def rank_entries(self) -> RankState:
         if self._waiting:
             return self._waiting
-        model, built = self._train_module.module, self._as_built or {}
+        model, built = self._train_module.module, self._as_built or self._now()
         in_eval_mode = [name for name, each in model.named_modules() if not each.training]
         return {
-            'needs_gradient': {k: v for k, v in self._now().items() if built.get(k, v) != v},
+            # With each parameter that training has added: nothing else tells it from a buffer.
+            'needs_gradient': {k: v for k, v in self._now().items() if built.get(k) != v},
             'in_eval_mode': in_eval_mode if model.training else None,
         }
 
@@ -43,7 +45,13 @@ class GradAndEvalFlags(Part):
             self._as_built = self._now()
         waiting, self._waiting = self._waiting, {}
         self.load(waiting)
+        there = self._now()
+        self._late = {k: v for k, v in waiting.get('needs_gradient', {}).items() if k not in there}
         return []
+
+    def load_for(self, names: list[str]) -> None:
+        """Of parameters that training added, once they are back."""
+        self.load({'needs_gradient': {k: self._late.pop(k) for k in names if k in self._late}})
 
     def load(self, state: RankState) -> None:
         model = self._train_module.module

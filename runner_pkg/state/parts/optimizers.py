@@ -30,6 +30,7 @@ class Optimizers(Part):
     def __init__(self, train_module: TrainModule, logger: logging.Logger) -> None:
         self._train_module, self._logger = train_module, logger
         self._late: Saved | None = None
+        self._has_groups_as_built = False  # in the file, from a restore until the first step
         # What is no plain data in their state and their groups, by its place. Attributes saves it.
         self.objects: dict[tuple[int, str, object, str], object] = {}
 
@@ -118,7 +119,7 @@ class Optimizers(Part):
         return [{'params': [named.get(name, nn.Parameter()) for name in each]} for each in names]
 
     def restore(self, saved: Saved) -> list[ResumeWarning]:
-        self._late = None
+        self._late, self._has_groups_as_built = None, False
         if 'optimizer' not in saved.content or self._train_module.optim_wrapper is None:
             reason = 'the file holds no optimizer state'
             optimizers = (wrapper.optimizer for wrapper in self._train_module.wrappers)
@@ -130,7 +131,24 @@ class Optimizers(Part):
             self._late = saved
         else:
             self._load(saved)
+            self._has_groups_as_built = is_own
         return []
+
+    def follow_replaced_parameters(self, *, is_last: bool = False) -> None:
+        """Training may have put a new parameter under an old name, in the model and in its group.
+        A restore of the model's attributes does only the first."""
+        if not self._has_groups_as_built:
+            return
+        self._has_groups_as_built, named = not is_last, self._parameters()
+        in_use = set(map(id, named.values()))
+        for wrapper, groups in zip(self._train_module.wrappers, self.as_built[1], strict=False):
+            optimizer = wrapper.optimizer
+            for group, names in zip(optimizer.param_groups, groups, strict=False):
+                for place, (old, name) in enumerate(zip(group['params'], names, strict=False)):
+                    if id(old) not in in_use and name in named:
+                        group['params'][place] = named[name]
+                        if old in optimizer.state:
+                            optimizer.state[named[name]] = optimizer.state.pop(old)
 
     def load_deferred(self) -> list[ResumeWarning]:
         """Give them the groups and the kind that they had, unless a hook has, and their state."""

@@ -1,7 +1,7 @@
 """The weights of the model and of the loss, and their gradients."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -26,6 +26,7 @@ class ModelWeights(Part):
     def __init__(self, train_module: TrainModule) -> None:
         self.train_module = train_module
         self._late: dict[str, State] = {}
+        self._parameters: set[str] = set()  # of those, the ones that are no buffers
         # Until `begin`: the file's weights, and the tensors that took them.
         self._loaded: tuple[Mapping[str, State], dict[str, State]] | None = None
 
@@ -54,6 +55,8 @@ class ModelWeights(Part):
                     state = with_layer_versions({**state, **buffers}, state)
             self._late = weights.load_what_fits(module, state)
             self._loaded = state, state_with_variables(module)
+            groups = (names for own in saved.shared.get('optimizer_groups') or () for names in own)
+            self._parameters = set(saved.mine.get('needs_gradient', ())).union(*groups)
         else:
             weights.load_exactly(module, state, saved.path)
         wrappers.restore_bucket_order(self.train_module.model, saved.shared.get('bucket_order', []))
@@ -76,10 +79,14 @@ class ModelWeights(Part):
         if new or self._late:
             weights.load_what_fits(module, {**new, **self._late})
 
-    def load_deferred(self) -> None:
+    def load_deferred(self) -> list[str]:
+        """Returns the keys of the weights that had been waiting."""
         late, self._late = self._late, {}
+        keys = list(late)
         if late:
-            reshaping.make_room(self.train_module.module, late, self.train_module.device)
+            reshaping.make_room(
+                self.train_module.module, late, self.train_module.device, self._parameters
+            )
             late = weights.load_what_fits(self.train_module.module, late)
         if late:
             raise CheckpointError(
@@ -87,6 +94,7 @@ class ModelWeights(Part):
                 'so the resume would lose them. Have your hook make the change whenever the model '
                 "lacks it, as in `if runner.epoch >= 2 and not hasattr(layer, 'name'):`."
             )
+        return keys
 
 
 @dataclass
@@ -122,11 +130,14 @@ class LossWeights(Part):
         ]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Gradients(Part):
     """Those of an accumulation that is under way, and any that a step has left for the next."""
 
     train_module: TrainModule
+    # Until the first step: the file, and the parameters that have their gradients from it.
+    _saved: Saved | None = None
+    _filled: dict[int, nn.Parameter] = field(default_factory=dict)
 
     def _are_pending(self) -> bool:
         """Whether an accumulation may be under way. Under FSDP only one that is counts, since
@@ -167,28 +178,42 @@ class Gradients(Part):
         for name, (unit, _) in saved.mine.get('windows', {}).items():
             totals = [float(each['windows'][name][1] or 0) for each in sources]
             self.train_module.windows[name] = Window(unit, sum(totals) / len(totals))
-        if saved.mine.get('gradients'):
-            parameters = fsdp.local_parameters(self.train_module.module)
-            _set_gradients(parameters, [each['gradients'] for each in sources])
-        for name, parameter in self.train_module.module.named_parameters():
-            if (shared := saved.content.get('sharded_gradients', {}).get(name)) is not None:
-                parameter.grad = fsdp.sharded_as(parameter, shared).to(parameter.device)
-        of_loss = [each.get('loss_gradients', {}) for each in sources]
-        _set_gradients(loss_parameters(self.train_module).items(), of_loss)
+        self._saved, self._filled = saved, {}
+        self.fill_new_parameters()
         return []
+
+    def fill_new_parameters(self, *, is_last: bool = False) -> None:
+        """Those that training added, replaced or reshaped come back later than the others."""
+        saved, module = self._saved, self.train_module.module
+        if saved is None:
+            return
+        sources = [saved.mine] if saved.same_ranks else saved.ranks
+        if saved.mine.get('gradients'):
+            self._fill(fsdp.local_parameters(module), [each['gradients'] for each in sources])
+        shards = saved.content.get('sharded_gradients', {})
+        for name, parameter in module.named_parameters():
+            if name in shards and id(parameter) not in self._filled:
+                parameter.grad = fsdp.sharded_as(parameter, shards[name]).to(parameter.device)
+                self._filled[id(parameter)] = parameter
+        of_loss = [each.get('loss_gradients', {}) for each in sources]
+        self._fill(loss_parameters(self.train_module).items(), of_loss)
+        if is_last:
+            self._saved, self._filled = None, {}
+
+    def _fill(self, parameters: Iterable[tuple[str, nn.Parameter]], sources: list[Tensors]) -> None:
+        for name, parameter in parameters:
+            found = [source[name] for source in sources if name in source]
+            if not found or id(parameter) in self._filled:
+                continue
+            if not nn.parameter.is_lazy(parameter) and found[0].shape != parameter.shape:
+                continue
+            mean = found[0] if len(sources) == 1 else sum(found[1:], found[0]) / len(sources)
+            if mean.is_sparse:
+                parameter.grad = mean.to(parameter.device)
+            else:  # in the parameter's memory format
+                parameter.grad = torch.empty_like(parameter).copy_(mean)
+            self._filled[id(parameter)] = parameter
 
 
 def _gradients(parameters: Iterable[tuple[str, nn.Parameter]]) -> Tensors:
     return {name: each.grad for name, each in parameters if each.grad is not None}
-
-
-def _set_gradients(parameters: Iterable[tuple[str, nn.Parameter]], sources: list[Tensors]) -> None:
-    for name, parameter in parameters:
-        found = [source[name] for source in sources if name in source]
-        if not found or (not nn.parameter.is_lazy(parameter) and found[0].shape != parameter.shape):
-            continue
-        mean = found[0] if len(sources) == 1 else sum(found[1:], found[0]) / len(sources)
-        if mean.is_sparse:
-            parameter.grad = mean.to(parameter.device)
-        else:  # in the parameter's memory format
-            parameter.grad = torch.empty_like(parameter).copy_(mean)

@@ -1,10 +1,12 @@
 """Rows with a hook of the user's. None of these hooks has a `state_dict`."""
 
+import torch
+from torch import nn
 from torch.nn.utils import prune
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from runner_pkg.hooks import Hook
-from tests.conformance.job import Job
+from tests.conformance.job import Job, mlp
 
 
 class AverageHook(Hook):
@@ -151,3 +153,43 @@ class HookThatPrunes(Job):
 
     def before_epoch(self, epoch):
         prune_from_the_second_epoch(self.model, epoch)
+
+
+class Growing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = mlp()
+
+    def forward(self, x):
+        scores = self.body(x)
+        return self.gate(scores) * self.gain if hasattr(self, 'gain') else scores
+
+    def grow(self, optimizer, epoch):
+        if epoch >= 1 and not hasattr(self, 'gain'):
+            device = self.body[0].weight.device
+            self.gain = nn.Parameter(torch.full((), 0.5, device=device))
+            self.gate = nn.LayerNorm(self.body[-1].out_features).to(device)
+            optimizer.add_param_group(dict(params=[self.gain, *self.gate.parameters()]))
+
+
+class GrowingHook(Hook):
+    def before_train_epoch(self, runner):
+        model = getattr(runner.model, 'module', runner.model)
+        model.grow(runner.optim_wrapper.optimizer, runner.epoch)
+
+
+class HookThatGrowsTheModel(Job):
+    """It adds a layer and a bare parameter in mid-run, with a group of their own."""
+
+    def build_model(self):
+        return Growing()
+
+    def config(self):
+        return dict(super().config(), custom_hooks=[GrowingHook()])
+
+    def build_optimizers(self):
+        self.optimizers = super().build_optimizers()
+        return self.optimizers
+
+    def before_epoch(self, epoch):
+        self.model.grow(self.optimizers[0], epoch)
