@@ -49,6 +49,7 @@ def test_a_hook_ends_the_run_by_a_private_limit(on_both, name, value, steps):
     assert on_both(hooks, by_epoch=name == '_max_epochs').iter == steps
 
 
+@pytest.mark.slow
 def test_a_hook_swaps_in_a_loader(on_both):
     sizes = []
 

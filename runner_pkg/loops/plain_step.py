@@ -112,24 +112,23 @@ class PlainStep(Step):
         assert wrapper is not None
         if self._needs_closure:
             return self._train_by_closure(batch, wrapper)
-        weight = None
-        if self.ranks > 1 or accumulation(wrapper) > 1:
+        is_weighed = self.ranks > 1 or accumulation(wrapper) > 1
+        # A plain wrapper's context does one thing: it stops DDP's sync inside an accumulation.
+        if type(wrapper) is OptimWrapper and not is_weighed:
+            values = self.by_name(self.losses(batch))
+            self.update(values['loss'])
+            return values
+        if is_weighed:
             self.settle_reduction(batch)
-            with self.reduction.counting():
-                values = self._forward(batch, wrapper)
+        counting = self.reduction.counting() if is_weighed else nullcontext()
+        with wrapper.optim_context(self.learner.model), counting:
+            values = self.by_name(self.losses(batch))
+        weight = None
+        if is_weighed:
             weight = self.weight_of(batch, values.get('weight'), of=values['loss'])
             values['loss'] = without_nan(values['loss'], weight)
-        else:
-            values = self._forward(batch, wrapper)
         self.update(values['loss'], weight=weight)
         return values
-
-    def _forward(self, batch: Any, wrapper: OptimWrapper) -> Values:
-        # A plain wrapper's context does one thing: it stops DDP's sync inside an accumulation.
-        if type(wrapper) is OptimWrapper and not self._ddp:
-            return self.by_name(self.losses(batch))
-        with wrapper.optim_context(self.learner.model):
-            return self.by_name(self.losses(batch))
 
     def losses(self, batch: Any) -> Any:
         """The loss of a batch that is on the device; or a dict with `loss` and values to log."""

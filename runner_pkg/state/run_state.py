@@ -129,9 +129,10 @@ class RunState:
     def load_deferred(self, *, optimizers: bool = True) -> list[ResumeWarning]:
         """Restore what was waiting for a hook to change the model or the optimizers again."""
         self.attributes.load_deferred()
-        self._flags.load_for(self.model.load_deferred())
-        self.optimizers.follow_replaced_parameters(is_last=optimizers)
-        self._gradients.fill_new_parameters(is_last=optimizers)
+        late = self.model.load_deferred()
+        self._flags.load_for(late)
+        self.optimizers.follow_replaced_parameters(only=late)
+        self._gradients.fill_new_parameters(only=late)
         return self.optimizers.load_deferred() if optimizers else []
 
     @property

@@ -208,6 +208,7 @@ def test_a_layer_that_does_more_comes_first_among_the_changes(tmp_path):
     assert (changes[0].kind, changes[0].name) == ('layer', '1')
 
 
+@pytest.mark.slow
 def test_a_handler_can_read_and_call_all_that_it_can_on_torchs_profiler(tmp_path):
     cycles = dict(wait=1, warmup=1, active=2, repeat=2)
     options = dict(record_shapes=True, profile_memory=True, with_stack=True, with_flops=True)

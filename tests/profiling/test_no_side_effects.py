@@ -49,6 +49,7 @@ def test_the_sweep_has_every_function_and_every_optional_argument():
 
 
 @pytest.mark.filterwarnings('ignore')
+@pytest.mark.slow
 def test_each_function_of_torch_gives_the_same_bits_and_gradients():
     def outcome(function, arguments, options):
         torch.manual_seed(0)

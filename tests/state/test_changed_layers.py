@@ -243,7 +243,7 @@ class Growing(Changing):
             self.change(runner.model, runner.optim_wrapper.optimizer)
 
 
-def growing(folder, how, *hooks, **more):
+def growing(folder, how, *hooks, window=2, **more):
     torch.manual_seed(0)
     x = torch.randn(16, 6)
     loader = DataLoader(TensorDataset(x, x[:, :3].argmax(1)), 4)
@@ -252,7 +252,9 @@ def growing(folder, how, *hooks, **more):
         loss=nn.CrossEntropyLoss(),
         train_dataloader=loader,
         val_dataloader=loader,
-        optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.2, momentum=0.9), accumulative_counts=2),
+        optim_wrapper=dict(
+            optimizer=dict(type='SGD', lr=0.2, momentum=0.9), accumulative_counts=window
+        ),
         train_cfg=dict(max_epochs=3),
         custom_hooks=[Growing(*GROWTH[how]), *hooks],
         work_dir=str(folder),
@@ -280,3 +282,13 @@ def test_a_model_that_lacks_a_trained_layer_is_evaluated_only_if_that_is_asked_f
         growing(tmp_path / 'val', 'a layer', **last).val()
     runner = growing(tmp_path / 'val', 'a layer', **last, load_keys=dict(skip=['more.late']))
     assert runner.val()['loss'] > 0
+
+
+def test_a_layer_that_is_replaced_right_after_a_resume_gets_no_old_gradient(tmp_path):
+    def train(folder, *hooks):
+        how = 'a new head of the same size, once'
+        runner = growing(tmp_path / folder, how, *hooks, window=3, resume=True)
+        return digest_of(runner.train().state_dict())
+
+    train('parts', halting(3))
+    assert train('parts') == train('whole')

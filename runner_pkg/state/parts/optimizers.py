@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 
 import torch
@@ -134,18 +134,21 @@ class Optimizers(Part):
             self._has_groups_as_built = is_own
         return []
 
-    def follow_replaced_parameters(self, *, is_last: bool = False) -> None:
+    def follow_replaced_parameters(self, only: Collection[str] | None = None) -> None:
         """Training may have put a new parameter under an old name, in the model and in its group.
-        A restore of the model's attributes does only the first."""
+        A restore of the model's attributes does only the first.
+
+        The last call names the `only` ones left, since hooks may by then have made new changes.
+        """
         if not self._has_groups_as_built:
             return
-        self._has_groups_as_built, named = not is_last, self._parameters()
+        self._has_groups_as_built, named = only is None, self._parameters()
         in_use = set(map(id, named.values()))
         for wrapper, groups in zip(self._train_module.wrappers, self.as_built[1], strict=False):
             optimizer = wrapper.optimizer
             for group, names in zip(optimizer.param_groups, groups, strict=False):
                 for place, (old, name) in enumerate(zip(group['params'], names, strict=False)):
-                    if id(old) not in in_use and name in named:
+                    if id(old) not in in_use and name in named and (only is None or name in only):
                         group['params'][place] = named[name]
                         if old in optimizer.state:
                             optimizer.state[named[name]] = optimizer.state.pop(old)

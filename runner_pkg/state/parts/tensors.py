@@ -19,6 +19,8 @@ from runner_pkg.state.layout import Checkpoint, RankState, SharedState, State, T
 from runner_pkg.state.parts.base import Part, Saved
 from runner_pkg.state.saving import SaveRequest
 
+_Named = Iterable[tuple[str, nn.Parameter]]
+
 
 class ModelWeights(Part):
     """Weights that training added or reshaped wait for `load_deferred`: a hook may do so again."""
@@ -182,30 +184,37 @@ class Gradients(Part):
         self.fill_new_parameters()
         return []
 
-    def fill_new_parameters(self, *, is_last: bool = False) -> None:
-        """Those that training added, replaced or reshaped come back later than the others."""
+    def fill_new_parameters(self, only: Collection[str] | None = None) -> None:
+        """Those that training added, replaced or reshaped come back later than the others.
+
+        The last call names the `only` ones left, since hooks may by then have made new changes.
+        """
         saved, module = self._saved, self.train_module.module
         if saved is None:
             return
+
+        def unfilled(parameters: _Named) -> _Named:
+            new = ((name, each) for name, each in parameters if id(each) not in self._filled)
+            return [(name, each) for name, each in new if only is None or name in only]
+
         sources = [saved.mine] if saved.same_ranks else saved.ranks
         if saved.mine.get('gradients'):
-            self._fill(fsdp.local_parameters(module), [each['gradients'] for each in sources])
-        shards = saved.content.get('sharded_gradients', {})
-        for name, parameter in module.named_parameters():
-            if name in shards and id(parameter) not in self._filled:
-                parameter.grad = fsdp.sharded_as(parameter, shards[name]).to(parameter.device)
+            of_model = [each['gradients'] for each in sources]
+            self._fill(unfilled(fsdp.local_parameters(module)), of_model)
+        for name, parameter in unfilled(module.named_parameters()):
+            if (shared := saved.content.get('sharded_gradients', {}).get(name)) is not None:
+                parameter.grad = fsdp.sharded_as(parameter, shared).to(parameter.device)
                 self._filled[id(parameter)] = parameter
         of_loss = [each.get('loss_gradients', {}) for each in sources]
-        self._fill(loss_parameters(self.train_module).items(), of_loss)
-        if is_last:
+        self._fill(unfilled(loss_parameters(self.train_module).items()), of_loss)
+        if only is not None:
             self._saved, self._filled = None, {}
 
-    def _fill(self, parameters: Iterable[tuple[str, nn.Parameter]], sources: list[Tensors]) -> None:
+    def _fill(self, parameters: _Named, sources: list[Tensors]) -> None:
         for name, parameter in parameters:
             found = [source[name] for source in sources if name in source]
-            if not found or id(parameter) in self._filled:
-                continue
-            if not nn.parameter.is_lazy(parameter) and found[0].shape != parameter.shape:
+            is_lazy = nn.parameter.is_lazy(parameter)
+            if not found or (not is_lazy and found[0].shape != parameter.shape):
                 continue
             mean = found[0] if len(sources) == 1 else sum(found[1:], found[0]) / len(sources)
             if mean.is_sparse:
@@ -215,5 +224,5 @@ class Gradients(Part):
             self._filled[id(parameter)] = parameter
 
 
-def _gradients(parameters: Iterable[tuple[str, nn.Parameter]]) -> Tensors:
+def _gradients(parameters: _Named) -> Tensors:
     return {name: each.grad for name, each in parameters if each.grad is not None}

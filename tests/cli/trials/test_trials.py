@@ -126,6 +126,7 @@ def test_time_reports_the_model_and_the_loader_apart(project, capsys, costed_ope
     assert result['per_epoch']['train_loader_time'] == pytest.approx(1000 * loader)
 
 
+@pytest.mark.slow
 def test_tune_writes_a_config_with_the_change_that_won(project, capsys, fake_clock):
     slow = 'train_dataloader.dataset.sleep_s=0.02'
     with clock.trials_in_this_process(), clock.batches_from_workers_take(4 * 0.02):
