@@ -97,8 +97,8 @@ class AveragingHook(EMAHook):  # type: ignore[misc]
         for copy, weight in zip_longest(copies, own[: len(copies)]):
             if copy != weight:
                 raise ConfigError(
-                    f"Training has changed the model at '{copy[0]}', and EMAHook's copy cannot "
-                    'follow pruning or new layers. Leave EMAHook out of this run.'
+                    f"Training has changed the model at or before '{copy[0]}', and EMAHook's copy "
+                    'cannot follow pruning or other layers. Leave EMAHook out of this run.'
                 )
 
     def _swap_ema_parameters(self) -> None:

@@ -125,6 +125,13 @@ def set_part(module: nn.Module, name: str, value: Any, *, remove: bool) -> None:
     place[name] = value
 
 
+def order_layers(module: nn.Module, names: list[str]) -> None:
+    """Its own. Those that are not named come first."""
+    layers = module._modules
+    for name in filter(layers.__contains__, names):
+        layers[name] = layers.pop(name)
+
+
 def restore_class(layer: nn.Module, kind: type[nn.Module]) -> None:
     """A lazy layer has turned into its real class for good."""
     if not issubclass(kind, nn.modules.lazy.LazyModuleMixin):

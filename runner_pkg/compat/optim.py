@@ -149,6 +149,14 @@ def flat_schedulers(found: Schedulers) -> list[Scheduler]:
     return found or []
 
 
+def nested_schedulers(scheduler: Any) -> list[Any]:
+    """It and those inside it, if it is one of torch's."""
+    if not isinstance(getattr(scheduler, 'optimizer', None), torch.optim.Optimizer):
+        return []
+    inner = getattr(scheduler, '_schedulers', ())
+    return [scheduler, *(each for part in inner for each in nested_schedulers(part))]
+
+
 _AVERAGING = re.compile(r'torch\.optim\.swa_utils:(get_(?:ema|swa)_(?:multi_)?avg_fn)\.<locals>')
 
 

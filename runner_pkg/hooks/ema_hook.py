@@ -17,6 +17,9 @@ class EMAHook(AveragingHook):
     A plain model's average moves once for each real update, and is kept in float32. For a model
     with `train_step` it is mmengine's hook, which moves it in every step.
 
+    Layers that training adds after all the others are used as they are, with no average. Any other
+    change to the model's layers is refused when it shows.
+
     Args:
         momentum: The share by which the average moves towards the weights. Its default is 0.0002.
         ema_type: mmengine's class for the average.

@@ -1,8 +1,8 @@
 """What a resume can restore only during the first step.
 
-Hooks and models set much up on first use, such as a new layer or another parameter group. They get
-the chance to do so again, and then the rest comes from the checkpoint. A fresh run goes through the
-same moments, to learn which attributes its hooks set up and which its model does.
+Hooks and models set much up on first use. If no file can make such a thing, as with a function on a
+layer, they get the chance to do so again, and then the rest comes from the checkpoint. A fresh run
+goes through the same moments, to learn which attributes its hooks set up and which its model does.
 """
 
 from typing import TYPE_CHECKING
@@ -19,10 +19,10 @@ class FirstStep:
         self._checkpointer = checkpointer
 
     def before_hooks(self) -> None:
-        """A hook that sets each group's rate must find the groups that training has added."""
-        state = self._checkpointer.state
-        if state.can_regroup_now:
-            self._checkpointer.resume_warnings += state.optimizers.load_deferred()
+        """Before any that may make a new change, which a later restore would overwrite."""
+        checkpointer = self._checkpointer
+        if checkpointer.has_deferred and not checkpointer.state.waits_for_hooks:
+            checkpointer.load_deferred()
 
     def before_model(self) -> None:
         """The hooks of `before_train_iter` have had their chance to set things up again."""

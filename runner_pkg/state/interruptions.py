@@ -29,8 +29,11 @@ class Interruptions:
         """Around `before_train_epoch`, which after a resume inside an epoch runs `again`."""
         checkpointer = self._checkpointer
         if again:
+            if checkpointer.state.optimizers.waits_for_parameters_alone:
+                checkpointer.first_step.before_hooks()
             with setting_up_again(checkpointer.state, checkpointer.loops):
                 yield
+            checkpointer.first_step.before_hooks()
             return
         checkpointer.first_step.before_hooks()
         if self._would_save_after_an_error():  # of the epoch's first batch
@@ -45,6 +48,8 @@ class Interruptions:
         """Around a validation. What a stop or an error saves must be as it was before it."""
         checkpointer = self._checkpointer
         timeline = checkpointer.context.timeline
+        if not getattr(checkpointer.loops.train, 'validates_inside_an_epoch', False):
+            checkpointer.first_step.before_hooks()  # no epoch's hooks will be called again
         checkpointer.load_deferred(optimizers=False)
         with timeline.during(timeline.validation):
             before = StageUndo(checkpointer.state)

@@ -11,6 +11,7 @@ from runner_pkg.data.loader_state import LoaderState
 from runner_pkg.data.skips import SkipsState
 from runner_pkg.logs.history import HistoryState
 from runner_pkg.snapshot.records import Changes
+from runner_pkg.state.wiring import Rewiring
 
 FORMAT = 2
 # Whatever a `state_dict()` gave. Only its owner knows what is in it.
@@ -48,6 +49,9 @@ class SharedState(TypedDict, total=False):
     scalars: dict[str, HistoryState]
     info: dict[str, Any]
     bucket_order: list[int]
+    rewiring: Rewiring
+    # For each scheduler of torch's, the number of the optimizer that it sets; None if that is gone.
+    scheduled_optimizers: list[int | None]
     replaced_layers: dict[str, str]  # the classes that training has put in place, by path
     # Digests of the model's and the optimizers' layout before training, and the latter's now.
     model_as_built: str

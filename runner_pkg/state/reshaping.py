@@ -1,6 +1,6 @@
 """Fitting a newly built model to a checkpoint of its own run, in which it has changed."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from itertools import accumulate, filterfalse
 from typing import Any
@@ -29,25 +29,44 @@ def layout_of(model: nn.Module) -> str:
     return digest_of(repr(shapes))
 
 
-def make_room(
-    model: nn.Module,
-    weights: Mapping[str, Any],
-    device: torch.device,
-    parameters: Collection[str] = (),
+def add_missing(
+    model: nn.Module, weights: Mapping[str, Any], device: torch.device, parameters: Collection[str]
 ) -> None:
-    """Resize the model's tensors, and add those that a layer lacks: as buffers, unless they are
-    among `parameters`. A layer cannot be added."""
+    """The tensors that a layer lacks: as buffers, unless they are among `parameters`."""
     pruned = {f'{name}_orig' for name in pruned_in(weights)}
+    for key, layer, name, saved in _places_of(weights, model):
+        if getattr(layer, name, None) is not None:
+            continue
+        with suppress(AttributeError, KeyError):
+            if key in pruned:
+                prune.identity(layer, name.removesuffix('_orig'))  # type: ignore[no-untyped-call]
+            elif declares_buffer(layer, name) or not (hasattr(layer, name) or key in parameters):
+                layer.register_buffer(name, torch.empty_like(saved, device=device))
+            else:
+                empty = torch.empty_like(saved, device=device)
+                setattr(layer, name, nn.Parameter(empty, empty.is_floating_point()))
+
+
+def make_room(model: nn.Module, weights: Mapping[str, Any], device: torch.device) -> None:
+    """Resize the model's tensors, and add those that a layer lacks. A layer cannot be added."""
+    add_missing(model, weights, device, ())
+    for _, layer, name, saved in _places_of(weights, model):
+        own = getattr(layer, name, None)
+        if not isinstance(own, torch.Tensor) or nn.parameter.is_lazy(own):
+            continue
+        if (own.shape, own.dtype) != (saved.shape, saved.dtype):
+            own.data, own.grad = torch.empty_like(saved, device=own.device), None
+
+
+def _places_of(
+    weights: Mapping[str, Any], model: nn.Module
+) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]:
+    """The key, the layer, the name and the value of each tensor whose layer is there."""
+    layers = dict(model.named_modules(remove_duplicate=False))
     for key, saved in weights.items():
         path, _, name = key.rpartition('.')
-        with suppress(AttributeError, KeyError):
-            if isinstance(saved, torch.Tensor):
-                layer = model.get_submodule(path)
-                if key in pruned and not hasattr(layer, name):
-                    prune.identity(layer, name.removesuffix('_orig'))  # type: ignore[no-untyped-call]
-                if key in parameters and not hasattr(layer, name):
-                    layer.register_parameter(name, None)
-                _fit(layer, name, saved, device)
+        if isinstance(saved, torch.Tensor) and path in layers:
+            yield key, layers[path], name, saved
 
 
 def classes_in(model: nn.Module) -> dict[str, type]:
@@ -117,15 +136,3 @@ def pruned_alike(weights: Mapping[str, Any], own: Collection[str]) -> Mapping[st
         if name in found:
             found[f'{name}_orig'] = found.pop(name)
     return weights if found.keys() == weights.keys() else found
-
-
-def _fit(layer: nn.Module, name: str, saved: torch.Tensor, device: torch.device) -> None:
-    own = getattr(layer, name, None)
-    if isinstance(own, torch.Tensor):
-        if not nn.parameter.is_lazy(own) and (own.shape, own.dtype) != (saved.shape, saved.dtype):
-            own.data, own.grad = torch.empty_like(saved, device=own.device), None
-    elif own is None and (declares_buffer(layer, name) or not hasattr(layer, name)):
-        layer.register_buffer(name, torch.empty_like(saved, device=device))
-    elif own is None:
-        empty = torch.empty_like(saved, device=device)
-        setattr(layer, name, nn.Parameter(empty, saved.is_floating_point() or saved.is_complex()))

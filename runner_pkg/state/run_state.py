@@ -121,8 +121,7 @@ class RunState:
         parts.sort(key=lambda part: isinstance(part, LossWeights))
         reasons = [reason for part in parts for reason in part.begin()]
         self.model.fill_new_layers(self.attributes.lost_paths)
-        self.optimizers.follow_replaced_parameters()
-        self._gradients.fill_new_parameters()
+        self._gradients.fill()
         self.generators.apply()
         return reasons
 
@@ -131,15 +130,14 @@ class RunState:
         self.attributes.load_deferred()
         late = self.model.load_deferred()
         self._flags.load_for(late)
-        self.optimizers.follow_replaced_parameters(only=late)
-        self._gradients.fill_new_parameters(only=late)
+        self._gradients.fill(only=late)
         return self.optimizers.load_deferred() if optimizers else []
 
     @property
-    def can_regroup_now(self) -> bool:
-        """Whether groups that training added wait, though no hook will add them again."""
-        waits_for_hooks = self.attributes.to_set_up or self.attributes.lost_paths
-        return self.optimizers.waits_for_groups and not waits_for_hooks
+    def waits_for_hooks(self) -> bool:
+        """Whether they must set something up again before the rest can be restored."""
+        is_lost = self.attributes.to_set_up or self.attributes.lost_paths
+        return bool(is_lost) or self.optimizers.needs_a_hook or self.model.lacks_layers
 
     def snapshot(self, *, with_parameters: bool, with_updates: bool = False) -> Snapshot:
         """All that hooks can change. `with_updates` adds gradients and the optimizers' state."""

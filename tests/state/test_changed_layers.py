@@ -127,7 +127,7 @@ def test_an_average_follows_the_buffers_of_a_quantiser(tmp_path, update_buffers)
 def test_an_average_of_a_pruned_model_is_refused(tmp_path):
     with pytest.raises(ConfigError, match=r"'0\.weight' is computed from other"):
         runner_in(tmp_path / 'a', EMA, prepare=thin_out).train()
-    with pytest.raises(ConfigError, match=r"changed the model at '0\.weight'"):
+    with pytest.raises(ConfigError, match=r"changed the model at or before '0\.weight'"):
         runner_in(tmp_path / 'b', EMA, Changing(thin_out, (1,))).train()
 
 
@@ -174,9 +174,11 @@ class Branches(nn.Module):
         super().__init__()
         self.body, self.head, self.more = nn.Linear(6, 8), nn.Linear(8, 3), nn.ModuleDict()
         self.shifts = nn.ParameterList()
+        self.blocks = nn.Sequential(*(nn.Linear(8, 8) for _ in range(3)))
+        self.blocks[2].bias = self.blocks[1].bias
 
     def forward(self, x):
-        scores = self.head(self.body(x).tanh()) * getattr(self, 'gain', 1)
+        scores = self.head(self.blocks(self.body(x)).tanh()) * getattr(self, 'gain', 1)
         scores = scores + sum(self.shifts)
         return scores + sum(layer(x) for layer in self.more.values())
 
@@ -224,7 +226,45 @@ def renew_the_head(model, optimizer):
     optimizer.state.clear()
 
 
+def insert_a_block(model, optimizer):
+    model.blocks.insert(1, block := filled(nn.Linear(8, 8)))
+    optimizer.add_param_group(dict(params=list(block.parameters())))
+
+
+def remove_a_block(model, optimizer):
+    del model.blocks[0]
+
+
+def swap_blocks(model, optimizer):
+    model.blocks[0], model.blocks[1] = model.blocks[1], model.blocks[0]
+
+
+def tie(model, optimizer):
+    model.blocks[1].weight = model.blocks[0].weight
+
+
+def untie(model, optimizer):
+    model.blocks[2].bias = nn.Parameter(model.blocks[1].bias.detach() / 2)
+    optimizer.add_param_group(dict(params=[model.blocks[2].bias]))
+
+
+def densify(model, optimizer):
+    """As in Gaussian splatting: longer parameters, with their momentum, in the old ones' places."""
+    group = optimizer.param_groups[0]
+    for name, old in list(model.head.named_parameters()):
+        setattr(model.head, name, new := nn.Parameter(torch.cat([old.data, old.data[:1] / 2])))
+        momentum = optimizer.state.pop(old)['momentum_buffer']
+        optimizer.state[new]['momentum_buffer'] = torch.cat([momentum, momentum[:1]])
+        group['params'] = [new if each is old else each for each in group['params']]
+
+
 GROWTH = {
+    'a block in the middle': (insert_a_block, (1, 2)),
+    'a block less': (remove_a_block, (1,)),
+    'blocks that change places': (swap_blocks, (1,)),
+    'a tie': (tie, (1,)),
+    'a tie undone': (untie, (1,)),
+    'more points': (densify, (1, 2)),
     'a layer': (add_a_layer, (1, 2)),
     'a layer, once': (add_a_layer, (1,)),
     'a parameter': (add_a_parameter, (1, 2)),
@@ -243,7 +283,16 @@ class Growing(Changing):
             self.change(runner.model, runner.optim_wrapper.optimizer)
 
 
-def growing(folder, how, *hooks, window=2, **more):
+class GrowingInAStep(Hook):
+    def __init__(self, change, epochs):
+        self.change, self.steps = change, [4 * epoch for epoch in epochs]
+
+    def before_train_iter(self, runner, batch_idx, data_batch=None):
+        if runner.iter in self.steps:
+            self.change(runner.model, runner.optim_wrapper.optimizer)
+
+
+def growing(folder, how, *hooks, kind=Growing, window=2, **more):
     torch.manual_seed(0)
     x = torch.randn(16, 6)
     loader = DataLoader(TensorDataset(x, x[:, :3].argmax(1)), 4)
@@ -256,19 +305,20 @@ def growing(folder, how, *hooks, window=2, **more):
             optimizer=dict(type='SGD', lr=0.2, momentum=0.9), accumulative_counts=window
         ),
         train_cfg=dict(max_epochs=3),
-        custom_hooks=[Growing(*GROWTH[how]), *hooks],
+        custom_hooks=[kind(*GROWTH[how]), *hooks],
         work_dir=str(folder),
         **more,
     )
 
 
-@pytest.mark.parametrize('steps', [(6, 10), (7, 11)], ids=['in a window', 'at an epoch end'])
+@pytest.mark.parametrize('kind', [Growing, pytest.param(GrowingInAStep, marks=pytest.mark.slow)])
 @pytest.mark.parametrize('how', GROWTH)
-def test_a_model_that_has_grown_resumes_exactly(tmp_path, how, steps):
-    whole = growing(tmp_path / 'whole', how).train()
-    for step in steps:
-        growing(tmp_path / 'parts', how, halting(step), resume=True).train()
-    runner = growing(tmp_path / 'parts', how, resume=True)
+def test_a_model_that_has_grown_resumes_exactly(tmp_path, how, kind):
+    """From inside an accumulation, and from right before the next change."""
+    whole = growing(tmp_path / 'whole', how, kind=kind).train()
+    for step in (6, 7, 10):
+        growing(tmp_path / 'parts', how, halting(step), kind=kind, resume=True).train()
+    runner = growing(tmp_path / 'parts', how, kind=kind, resume=True)
     model = runner.train()
     assert digest_of(model.state_dict()) == digest_of(whole.state_dict())
     flags = [{k: v.requires_grad for k, v in each.named_parameters()} for each in (model, whole)]
@@ -291,4 +341,32 @@ def test_a_layer_that_is_replaced_right_after_a_resume_gets_no_old_gradient(tmp_
         return digest_of(runner.train().state_dict())
 
     train('parts', halting(3))
+    assert train('parts') == train('whole')
+
+
+class Switching(Hook):
+    def __init__(self, moves_the_schedule):
+        self.moves_the_schedule = moves_the_schedule
+
+    def before_train_iter(self, runner, batch_idx, data_batch=None):
+        if kind := {2: torch.optim.SGD, 5: torch.optim.Adam, 8: torch.optim.SGD}.get(runner.iter):
+            runner.optim_wrapper.optimizer = optimizer = kind(runner.model.parameters(), 0.01)
+            if self.moves_the_schedule:
+                runner.param_schedulers[0].scheduler.optimizer = optimizer
+
+
+@pytest.mark.parametrize('moves_the_schedule', [False, True])
+def test_optimizers_that_a_hook_switches_resume_with_their_schedule(tmp_path, moves_the_schedule):
+    def train(folder, *hooks):
+        schedule = dict(type='torch.optim.lr_scheduler.ExponentialLR', gamma=0.9, by_epoch=False)
+        hooks = Switching(moves_the_schedule), *hooks
+        runner = runner_in(tmp_path / folder, *hooks, param_scheduler=schedule, resume=True)
+        model, steps = runner.train(), runner.iter - 8
+        if steps == 16:
+            rate = runner.optim_wrapper.param_groups[0]['lr']
+            assert rate == pytest.approx(0.01 * 0.9 ** (steps if moves_the_schedule else 0))
+        return digest_of(model.state_dict())
+
+    for step in (3, 5, 7, 10):
+        train('parts', halting(step))
     assert train('parts') == train('whole')

@@ -21,11 +21,13 @@ class GradAndEvalFlags(Part):
     def rank_entries(self) -> RankState:
         if self._waiting:
             return self._waiting
-        model, built = self._train_module.module, self._as_built or self._now()
+        model, now = self._train_module.module, self._now()
+        built = self._as_built or now
+        if built.keys() != now.keys():  # a name may then stand for another parameter
+            built = {}
         in_eval_mode = [name for name, each in model.named_modules() if not each.training]
         return {
-            # With each parameter that training has added: nothing else tells it from a buffer.
-            'needs_gradient': {k: v for k, v in self._now().items() if built.get(k) != v},
+            'needs_gradient': {k: v for k, v in now.items() if built.get(k) != v},
             'in_eval_mode': in_eval_mode if model.training else None,
         }
 
@@ -45,8 +47,7 @@ class GradAndEvalFlags(Part):
             self._as_built = self._now()
         waiting, self._waiting = self._waiting, {}
         self.load(waiting)
-        there = self._now()
-        self._late = {k: v for k, v in waiting.get('needs_gradient', {}).items() if k not in there}
+        self._late = dict(waiting.get('needs_gradient', {}))
         return []
 
     def load_for(self, names: list[str]) -> None:

@@ -1,19 +1,23 @@
 """The optimizers' state, and their groups if training has changed those."""
 
+import copy
 import logging
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from runner_pkg.compat.optim import nested_schedulers
 from runner_pkg.data.batches import digest_of
 from runner_pkg.distributed import fsdp
 from runner_pkg.errors import CheckpointError, ResumeWarning
 from runner_pkg.loops.combined_optimizer import parts_of
 from runner_pkg.loops.loss import LOSS_GROUP, loss_parameters
+from runner_pkg.loops.torch_schedule import TorchSchedule
 from runner_pkg.loops.train_module import TrainModule
 from runner_pkg.snapshot.states import is_plain
 from runner_pkg.state.layout import Checkpoint, SharedState, State
@@ -30,7 +34,6 @@ class Optimizers(Part):
     def __init__(self, train_module: TrainModule, logger: logging.Logger) -> None:
         self._train_module, self._logger = train_module, logger
         self._late: Saved | None = None
-        self._has_groups_as_built = False  # in the file, from a restore until the first step
         # What is no plain data in their state and their groups, by its place. Attributes saves it.
         self.objects: dict[tuple[int, str, object, str], object] = {}
 
@@ -39,12 +42,18 @@ class Optimizers(Part):
         return self._late is not None
 
     @property
-    def waits_for_groups(self) -> bool:
-        """Of the same optimizers, and of parameters that the model has by now."""
-        if self._late is None or self._late.shared['optimizer_kinds'] != self._kinds():
+    def waits_for_parameters_alone(self) -> bool:
+        """And for no other groups, which a hook that adds them once more must not find there."""
+        return self._late is not None and not self._late.shared['optimizer_groups']
+
+    @property
+    def needs_a_hook(self) -> bool:
+        """Whether training has changed to an optimizer that only a hook can make."""
+        if self._late is None:
             return False
-        groups, known = self._late.shared['optimizer_groups'] or [], self._parameters()
-        return all(name in known for own in groups for group in own for name in group)
+        kinds, now = self._late.shared['optimizer_kinds'], self._kinds()
+        others = (kind for kind, own in zip(kinds, now, strict=False) if kind != own)
+        return len(kinds) != len(now) or not all(hasattr(torch.optim, kind) for kind in others)
 
     def _tables(self) -> Iterator[tuple[tuple[int, str, object], dict[str, object]]]:
         for number, wrapper in enumerate(self._train_module.wrappers):
@@ -103,6 +112,7 @@ class Optimizers(Part):
         kinds, groups = self._kinds(), self._groups()
         return {
             'optimizer_kinds': kinds,
+            'scheduled_optimizers': self._scheduled(),
             'optimizers_as_built': digest_of(repr(self.as_built)),
             'optimizer_groups': None if (kinds, groups) == self.as_built else groups,
         }
@@ -119,7 +129,7 @@ class Optimizers(Part):
         return [{'params': [named.get(name, nn.Parameter()) for name in each]} for each in names]
 
     def restore(self, saved: Saved) -> list[ResumeWarning]:
-        self._late, self._has_groups_as_built = None, False
+        self._late = None
         if 'optimizer' not in saved.content or self._train_module.optim_wrapper is None:
             reason = 'the file holds no optimizer state'
             optimizers = (wrapper.optimizer for wrapper in self._train_module.wrappers)
@@ -127,42 +137,23 @@ class Optimizers(Part):
         is_own = saved.shared.get('optimizers_as_built') == digest_of(repr(self.as_built))
         if not _has_loss_groups(saved.content['optimizer'].get('param_groups', ())):
             self._stop_training_the_loss()
-        if is_own and saved.shared['optimizer_groups']:
+        if is_own:
+            self._bind_schedulers(saved)
+        if is_own and (saved.shared['optimizer_groups'] or 'rewiring' in saved.shared):
             self._late = saved
         else:
             self._load(saved)
-            self._has_groups_as_built = is_own
         return []
-
-    def follow_replaced_parameters(self, only: Collection[str] | None = None) -> None:
-        """Training may have put a new parameter under an old name, in the model and in its group.
-        A restore of the model's attributes does only the first.
-
-        The last call names the `only` ones left, since hooks may by then have made new changes.
-        """
-        if not self._has_groups_as_built:
-            return
-        self._has_groups_as_built, named = only is None, self._parameters()
-        in_use = set(map(id, named.values()))
-        for wrapper, groups in zip(self._train_module.wrappers, self.as_built[1], strict=False):
-            optimizer = wrapper.optimizer
-            for group, names in zip(optimizer.param_groups, groups, strict=False):
-                for place, (old, name) in enumerate(zip(group['params'], names, strict=False)):
-                    if id(old) not in in_use and name in named and (only is None or name in only):
-                        group['params'][place] = named[name]
-                        if old in optimizer.state:
-                            optimizer.state[named[name]] = optimizer.state.pop(old)
 
     def load_deferred(self) -> list[ResumeWarning]:
         """Give them the groups and the kind that they had, unless a hook has, and their state."""
-        saved, self._late = self._late, None
+        needs_a_hook, saved, self._late = self.needs_a_hook, self._late, None
         if saved is None:
             return []
-        kinds, groups = saved.shared['optimizer_kinds'], saved.shared['optimizer_groups'] or []
+        kinds = saved.shared['optimizer_kinds']
+        groups = saved.shared['optimizer_groups'] or self.as_built[1]
         now = list(zip(self._kinds(), self._groups(), strict=True))
-        if len(kinds) != len(now) or any(
-            k != n[0] and not hasattr(torch.optim, k) for k, n in zip(kinds, now, strict=False)
-        ):
+        if needs_a_hook:
             changed = f'training changed the optimizer to {" and ".join(kinds)}'
             return [ResumeWarning(f'{changed}, and no hook did so again')]
         for wrapper, kind, names, own in zip(
@@ -179,7 +170,37 @@ class Optimizers(Part):
         for group, settings in zip(live, saved.shared['groups'], strict=False):
             group.update(settings)
         self.hand_back_objects()
+        self._bind_schedulers(saved)
         return []
+
+    def _torchs_schedulers(self) -> Iterator[Any]:
+        """Unlike mmengine's, they hold the optimizer itself, and not its wrapper."""
+        for scheduler in self._train_module.schedulers:
+            yield from nested_schedulers(getattr(scheduler, 'scheduler', scheduler))
+
+    def _every_optimizer(self) -> list[Optimizer]:
+        whole = [wrapper.optimizer for wrapper in self._train_module.wrappers]
+        return [*whole, *(part for optimizer in whole for part in parts_of(optimizer))]
+
+    def _scheduled(self) -> list[int | None]:
+        every = self._every_optimizer()
+        held = (scheduler.optimizer for scheduler in self._torchs_schedulers())
+        return [every.index(each) if each in every else None for each in held]
+
+    def _bind_schedulers(self, saved: Saved) -> None:
+        """A hook that put another optimizer in place may have left a scheduler on the old one."""
+        numbers, every = saved.shared.get('scheduled_optimizers', []), self._every_optimizer()
+        if len(numbers) != len(schedulers := list(self._torchs_schedulers())):
+            return
+        for scheduler, number in zip(schedulers, numbers, strict=True):
+            if number is not None and number < len(every):
+                scheduler.optimizer = every[number]
+            elif scheduler.optimizer in every:
+                scheduler.optimizer = idle = copy.copy(scheduler.optimizer)
+                idle.param_groups = list(map(dict, idle.param_groups))
+        for schedule in self._train_module.schedulers:
+            if isinstance(schedule, TorchSchedule):
+                schedule.follow_its_optimizer()
 
     def _load(self, saved: Saved) -> None:
         wrapper, kinds = self._train_module.optim_wrapper, saved.shared.get('optimizer_kinds')

@@ -1,7 +1,7 @@
 """The weights of the model and of the loss, and their gradients."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -18,6 +18,7 @@ from runner_pkg.state import reshaping, weights
 from runner_pkg.state.layout import Checkpoint, RankState, SharedState, State, Tensors
 from runner_pkg.state.parts.base import Part, Saved
 from runner_pkg.state.saving import SaveRequest
+from runner_pkg.state.wiring import Rewiring, Wiring
 
 _Named = Iterable[tuple[str, nn.Parameter]]
 
@@ -28,14 +29,15 @@ class ModelWeights(Part):
     def __init__(self, train_module: TrainModule) -> None:
         self.train_module = train_module
         self._late: dict[str, State] = {}
+        self._rewiring: Rewiring | None = None
         self._parameters: set[str] = set()  # of those, the ones that are no buffers
         # Until `begin`: the file's weights, and the tensors that took them.
         self._loaded: tuple[Mapping[str, State], dict[str, State]] | None = None
 
     @cached_property
-    def _as_built(self) -> tuple[str, dict[str, type]]:
+    def _as_built(self) -> tuple[str, dict[str, type], Wiring]:
         module = self.train_module.module
-        return reshaping.layout_of(module), reshaping.classes_in(module)
+        return reshaping.layout_of(module), reshaping.classes_in(module), Wiring(module)
 
     @property
     def as_built(self) -> str:
@@ -45,9 +47,16 @@ class ModelWeights(Part):
         return {'state_dict': self.train_module.module.state_dict()}
 
     def shared_entries(self) -> SharedState:
-        order = wrappers.bucket_order(self.train_module.model)
-        replaced = reshaping.replaced_in(self.train_module.module, self._as_built[1])
-        return {'bucket_order': order, 'model_as_built': self.as_built, 'replaced_layers': replaced}
+        module, (layout, classes, wiring) = self.train_module.module, self._as_built
+        entries: SharedState = {
+            'bucket_order': wrappers.bucket_order(self.train_module.model),
+            'model_as_built': layout,
+            'replaced_layers': reshaping.replaced_in(module, classes),
+        }
+        # FSDP puts other parameters in place by itself.
+        if not fsdp.is_sharded(module) and any((changes := wiring.changes_in(module)).values()):
+            entries['rewiring'] = changes
+        return entries
 
     def restore(self, saved: Saved) -> list[ResumeWarning]:
         module, state = self.train_module.module, saved.content['state_dict']
@@ -58,7 +67,10 @@ class ModelWeights(Part):
             self._late = weights.load_what_fits(module, state)
             self._loaded = state, state_with_variables(module)
             groups = (names for own in saved.shared.get('optimizer_groups') or () for names in own)
-            self._parameters = set(saved.mine.get('needs_gradient', ())).union(*groups)
+            self._rewiring = saved.shared.get('rewiring')
+            moved = self._rewiring['parameters'] if self._rewiring else {}
+            self._late.update({key: state[key] for key in moved if key in state})
+            self._parameters = set(moved).union(*groups)
         else:
             weights.load_exactly(module, state, saved.path)
         wrappers.restore_bucket_order(self.train_module.model, saved.shared.get('bucket_order', []))
@@ -81,15 +93,22 @@ class ModelWeights(Part):
         if new or self._late:
             weights.load_what_fits(module, {**new, **self._late})
 
+    @property
+    def lacks_layers(self) -> bool:
+        layers = dict(self.train_module.module.named_modules(remove_duplicate=False))
+        return any(key.rpartition('.')[0] not in layers for key in self._late)
+
     def load_deferred(self) -> list[str]:
         """Returns the keys of the weights that had been waiting."""
-        late, self._late = self._late, {}
+        module, device = self.train_module.module, self.train_module.device
+        (late, rewiring), self._late, self._rewiring = (self._late, self._rewiring), {}, None
         keys = list(late)
+        reshaping.add_missing(module, late, device, self._parameters)
+        if rewiring:
+            self._as_built[2].repeat(rewiring, module)
         if late:
-            reshaping.make_room(
-                self.train_module.module, late, self.train_module.device, self._parameters
-            )
-            late = weights.load_what_fits(self.train_module.module, late)
+            reshaping.make_room(module, late, device)
+            late = weights.load_what_fits(module, late)
         if late:
             raise CheckpointError(
                 f'Training added {a_few(list(late))} to the model, and no hook has done so again, '
@@ -137,9 +156,7 @@ class Gradients(Part):
     """Those of an accumulation that is under way, and any that a step has left for the next."""
 
     train_module: TrainModule
-    # Until the first step: the file, and the parameters that have their gradients from it.
-    _saved: Saved | None = None
-    _filled: dict[int, nn.Parameter] = field(default_factory=dict)
+    _saved: Saved | None = None  # until the first step
 
     def _are_pending(self) -> bool:
         """Whether an accumulation may be under way. Under FSDP only one that is counts, since
@@ -180,48 +197,47 @@ class Gradients(Part):
         for name, (unit, _) in saved.mine.get('windows', {}).items():
             totals = [float(each['windows'][name][1] or 0) for each in sources]
             self.train_module.windows[name] = Window(unit, sum(totals) / len(totals))
-        self._saved, self._filled = saved, {}
-        self.fill_new_parameters()
+        self._saved = saved
+        self.fill()
         return []
 
-    def fill_new_parameters(self, only: Collection[str] | None = None) -> None:
-        """Those that training added, replaced or reshaped come back later than the others.
+    def fill(self, only: list[str] | None = None) -> None:
+        """It is called again as the parameters that training added, moved or reshaped come back.
 
         The last call names the `only` ones left, since hooks may by then have made new changes.
         """
         saved, module = self._saved, self.train_module.module
-        if saved is None:
+        if only is not None:
+            self._saved = None
+        if saved is None or only == []:
             return
 
-        def unfilled(parameters: _Named) -> _Named:
-            new = ((name, each) for name, each in parameters if id(each) not in self._filled)
-            return [(name, each) for name, each in new if only is None or name in only]
+        def chosen(parameters: _Named) -> _Named:
+            return [(name, each) for name, each in parameters if only is None or name in only]
 
         sources = [saved.mine] if saved.same_ranks else saved.ranks
         if saved.mine.get('gradients'):
             of_model = [each['gradients'] for each in sources]
-            self._fill(unfilled(fsdp.local_parameters(module)), of_model)
-        for name, parameter in unfilled(module.named_parameters()):
+            _set_gradients(chosen(fsdp.local_parameters(module)), of_model)
+        for name, parameter in chosen(module.named_parameters()):
             if (shared := saved.content.get('sharded_gradients', {}).get(name)) is not None:
                 parameter.grad = fsdp.sharded_as(parameter, shared).to(parameter.device)
-                self._filled[id(parameter)] = parameter
-        of_loss = [each.get('loss_gradients', {}) for each in sources]
-        self._fill(unfilled(loss_parameters(self.train_module).items()), of_loss)
-        if only is not None:
-            self._saved, self._filled = None, {}
+        if only is None:
+            of_loss = [each.get('loss_gradients', {}) for each in sources]
+            _set_gradients(loss_parameters(self.train_module).items(), of_loss)
 
-    def _fill(self, parameters: _Named, sources: list[Tensors]) -> None:
-        for name, parameter in parameters:
-            found = [source[name] for source in sources if name in source]
-            is_lazy = nn.parameter.is_lazy(parameter)
-            if not found or (not is_lazy and found[0].shape != parameter.shape):
-                continue
-            mean = found[0] if len(sources) == 1 else sum(found[1:], found[0]) / len(sources)
-            if mean.is_sparse:
-                parameter.grad = mean.to(parameter.device)
-            else:  # in the parameter's memory format
-                parameter.grad = torch.empty_like(parameter).copy_(mean)
-            self._filled[id(parameter)] = parameter
+
+def _set_gradients(parameters: _Named, sources: list[Tensors]) -> None:
+    for name, parameter in parameters:
+        found = [source[name] for source in sources if name in source]
+        if not found or (not nn.parameter.is_lazy(parameter) and found[0].shape != parameter.shape):
+            parameter.grad = None
+            continue
+        mean = found[0] if len(sources) == 1 else sum(found[1:], found[0]) / len(sources)
+        if mean.is_sparse:
+            parameter.grad = mean.to(parameter.device)
+        else:  # in the parameter's memory format
+            parameter.grad = torch.empty_like(parameter).copy_(mean)
 
 
 def _gradients(parameters: _Named) -> Tensors:
