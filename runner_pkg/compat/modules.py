@@ -1,10 +1,9 @@
 """The insides of torch's modules, and the private helpers that looking into them takes."""
 
-import inspect
 from collections import OrderedDict
 from collections.abc import Mapping
 from functools import partial
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -30,7 +29,7 @@ def uncompiled(model: nn.Module) -> nn.Module:
 def is_compiled(module: nn.Module) -> bool:
     """By `torch.compile` of it or of a function that it holds, or by `module.compile()`."""
     is_wrapped = hasattr(module, '_orig_mod') or bool(getattr(module, '_compiled_call_impl', None))
-    functions = filter(inspect.isfunction, vars(module).values())
+    functions = (each for each in vars(module).values() if type(each) is FunctionType)
     return is_wrapped or any(hasattr(each, '_torchdynamo_orig_callable') for each in functions)
 
 

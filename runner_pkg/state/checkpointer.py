@@ -142,6 +142,8 @@ class Checkpointer:
     def finish_load(self) -> None:
         """After `before_train`: set the attributes and generators that its hooks might undo."""
         self.resume_warnings += self.state.begin()
+        if self.latest and self.state.model.loads_again:  # the weights are the file's once more
+            self.latest.versions = self.versions()
         with self.paused(), self.context.timeline.during(self.context.timeline.startup):
             hook_layers_again(self.state, self.loops, self._dispatcher)
         self.has_deferred = self.first_step.is_due = self._is_training = True

@@ -50,6 +50,7 @@ class SharedState(TypedDict, total=False):
     info: dict[str, Any]
     bucket_order: list[int]
     rewiring: Rewiring
+    hooks_before_train: list[str]  # the classes of users' hooks that have that stage
     # For each scheduler of torch's, the number of the optimizer that it sets; None if that is gone.
     scheduled_optimizers: list[int | None]
     replaced_layers: dict[str, str]  # the classes that training has put in place, by path

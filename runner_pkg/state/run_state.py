@@ -47,7 +47,8 @@ class RunState:
         self._hooks = HookStates(hooks)
         self.buffers = RankBuffers(train_module)
         self._gradients, self._flags = Gradients(train_module), GradAndEvalFlags(train_module)
-        self.model, self.optimizers = ModelWeights(train_module), Optimizers(train_module, logger)
+        self.model = ModelWeights(train_module, hooks)
+        self.optimizers = Optimizers(train_module, logger)
         loaders = self._loaders = loops.loaders
         self.attributes = Attributes(train_module, hooks, loops, self.registered, self.optimizers)
         # In the order in which they are restored.

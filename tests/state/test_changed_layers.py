@@ -370,3 +370,74 @@ def test_optimizers_that_a_hook_switches_resume_with_their_schedule(tmp_path, mo
     for step in (3, 5, 7, 10):
         train('parts', halting(step))
     assert train('parts') == train('whole')
+
+
+class Outer(torch.optim.Optimizer):
+    """It shares the groups of the optimizer inside it, as Lookahead and SAM do."""
+
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, inner.defaults)
+        self.inner, self.param_groups, self.state = inner, inner.param_groups, inner.state
+
+    def step(self, closure=None):
+        self.inner.step()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+        self.param_groups, self.state = self.inner.param_groups, self.inner.state
+
+
+def initialise_the_head(runner):
+    filled(runner.model[2])
+
+
+def build_the_optimizer_anew(runner):
+    runner.optim_wrapper.optimizer = torch.optim.SGD(runner.model.parameters(), 0.1, momentum=0.9)
+
+
+def wrap_the_optimizer(runner):
+    runner.optim_wrapper.optimizer = Outer(runner.optim_wrapper.optimizer)
+
+
+class SettingUp(Hook):
+    def __init__(self, function):
+        self.function = function
+
+    def before_train(self, runner):
+        self.function(runner)
+
+
+@pytest.mark.parametrize('how', [initialise_the_head, build_the_optimizer_anew, wrap_the_optimizer])
+def test_what_before_train_does_again_in_a_resume_loses_nothing(tmp_path, how):
+    def train(folder, *hooks):
+        schedule = dict(type='torch.optim.lr_scheduler.ExponentialLR', gamma=0.9, by_epoch=False)
+        hooks = SettingUp(how), *hooks
+        runner = runner_in(tmp_path / folder, *hooks, param_scheduler=schedule, resume=True)
+        return digest_of(runner.train().state_dict())
+
+    for step in (3, 10):
+        train('parts', halting(step))
+    assert train('parts') == train('whole')
+
+
+def test_a_hook_that_is_new_in_a_resume_may_change_the_weights(tmp_path):
+    runner_in(tmp_path, halting(3)).train()
+    seen = []
+    look = Changing(lambda model: seen.append(model[2].bias.tolist()), (0,))
+    runner_in(tmp_path, SettingUp(initialise_the_head), look, resume=True).train()
+    assert seen == [[-0.5, 0, 0.5]]
+
+
+def test_going_back_crosses_a_change_of_the_optimizer(tmp_path):
+    class Switches(Hook):
+        def before_train_epoch(self, runner):
+            if runner.epoch == 1:
+                runner.optim_wrapper.optimizer = torch.optim.Adam(runner.model.parameters())
+
+        def before_train_iter(self, runner, batch_idx, data_batch=None):
+            if runner.iter == 10:
+                data_batch[0].fill_(torch.nan)
+
+    told = runner_in(tmp_path / 'told', Switches(), skip=dict(steps=[11])).train()
+    found = runner_in(tmp_path / 'found', Switches(), skip_bad=1).train()
+    assert digest_of(found.state_dict()) == digest_of(told.state_dict())

@@ -34,6 +34,7 @@ class Optimizers(Part):
     def __init__(self, train_module: TrainModule, logger: logging.Logger) -> None:
         self._train_module, self._logger = train_module, logger
         self._late: Saved | None = None
+        self._loaded: tuple[Saved, list[Optimizer]] | None = None  # until `begin`
         # What is no plain data in their state and their groups, by its place. Attributes saves it.
         self.objects: dict[tuple[int, str, object, str], object] = {}
 
@@ -112,7 +113,9 @@ class Optimizers(Part):
         kinds, groups = self._kinds(), self._groups()
         return {
             'optimizer_kinds': kinds,
-            'scheduled_optimizers': self._scheduled(),
+            'scheduled_optimizers': [
+                self._number_of(s.optimizer) for s in self._torchs_schedulers()
+            ],
             'optimizers_as_built': digest_of(repr(self.as_built)),
             'optimizer_groups': None if (kinds, groups) == self.as_built else groups,
         }
@@ -129,7 +132,7 @@ class Optimizers(Part):
         return [{'params': [named.get(name, nn.Parameter()) for name in each]} for each in names]
 
     def restore(self, saved: Saved) -> list[ResumeWarning]:
-        self._late = None
+        self._late = self._loaded = None
         if 'optimizer' not in saved.content or self._train_module.optim_wrapper is None:
             reason = 'the file holds no optimizer state'
             optimizers = (wrapper.optimizer for wrapper in self._train_module.wrappers)
@@ -139,10 +142,24 @@ class Optimizers(Part):
             self._stop_training_the_loss()
         if is_own:
             self._bind_schedulers(saved)
-        if is_own and (saved.shared['optimizer_groups'] or 'rewiring' in saved.shared):
+        if is_own and (
+            saved.shared['optimizer_groups']
+            or 'rewiring' in saved.shared
+            or saved.shared['optimizer_kinds'] != self._kinds()  # when the run goes back
+        ):
             self._late = saved
         else:
             self._load(saved)
+            self._loaded = (saved, self._every_optimizer()) if is_own else None
+        return []
+
+    def begin(self) -> list[ResumeWarning]:
+        """`before_train` may have built the same optimizer anew, as it did in the saved run."""
+        loaded, self._loaded = self._loaded, None
+        if loaded and loaded[1] != self._every_optimizer():
+            had_no_such_hook = loaded[0].shared.get('hooks_before_train') == []
+            if (self._kinds(), self._groups()) == self.as_built and not had_no_such_hook:
+                self._late = loaded[0]
         return []
 
     def load_deferred(self) -> list[ResumeWarning]:
@@ -182,10 +199,11 @@ class Optimizers(Part):
         whole = [wrapper.optimizer for wrapper in self._train_module.wrappers]
         return [*whole, *(part for optimizer in whole for part in parts_of(optimizer))]
 
-    def _scheduled(self) -> list[int | None]:
+    def _number_of(self, held: Optimizer) -> int | None:
+        """Of the optimizer that is this one, or is wrapped around it as Lookahead is."""
         every = self._every_optimizer()
-        held = (scheduler.optimizer for scheduler in self._torchs_schedulers())
-        return [every.index(each) if each in every else None for each in held]
+        around = (n for n, each in enumerate(every) if any(v is held for v in vars(each).values()))
+        return every.index(held) if held in every else next(around, None)
 
     def _bind_schedulers(self, saved: Saved) -> None:
         """A hook that put another optimizer in place may have left a scheduler on the old one."""
@@ -193,9 +211,11 @@ class Optimizers(Part):
         if len(numbers) != len(schedulers := list(self._torchs_schedulers())):
             return
         for scheduler, number in zip(schedulers, numbers, strict=True):
+            if number == self._number_of(scheduler.optimizer):
+                continue
             if number is not None and number < len(every):
                 scheduler.optimizer = every[number]
-            elif scheduler.optimizer in every:
+            elif number is None:
                 scheduler.optimizer = idle = copy.copy(scheduler.optimizer)
                 idle.param_groups = list(map(dict, idle.param_groups))
         for schedule in self._train_module.schedulers:

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+from mmengine.hooks import Hook
 from torch import nn
 
+from runner_pkg.compat.hooks import is_library_hook
 from runner_pkg.compat.modules import state_with_variables, with_layer_versions
 from runner_pkg.compat.optim import accumulation, pending_steps
 from runner_pkg.distributed import fsdp, wrappers
 from runner_pkg.errors import CheckpointError, ResumeWarning, a_few
 from runner_pkg.loops.accumulation import Window
+from runner_pkg.loops.dispatch import uses
 from runner_pkg.loops.loss import load_loss_state, loss_parameters, loss_state
 from runner_pkg.loops.train_module import TrainModule
 from runner_pkg.state import reshaping, weights
@@ -26,8 +29,9 @@ _Named = Iterable[tuple[str, nn.Parameter]]
 class ModelWeights(Part):
     """Weights that training added or reshaped wait for `load_deferred`: a hook may do so again."""
 
-    def __init__(self, train_module: TrainModule) -> None:
-        self.train_module = train_module
+    def __init__(self, train_module: TrainModule, hooks: list[Hook]) -> None:
+        self.train_module, self._hooks = train_module, hooks
+        self.loads_again = False  # whether `before_train` will repeat what it did at step 0
         self._late: dict[str, State] = {}
         self._rewiring: Rewiring | None = None
         self._parameters: set[str] = set()  # of those, the ones that are no buffers
@@ -43,6 +47,10 @@ class ModelWeights(Part):
     def as_built(self) -> str:
         return self._as_built[0]
 
+    def _hooks_before_train(self) -> list[str]:
+        own = (hook for hook in self._hooks if not is_library_hook(hook))
+        return [type(hook).__name__ for hook in own if uses(hook, 'before_train')]
+
     def file_entries(self, request: SaveRequest) -> Checkpoint:
         return {'state_dict': self.train_module.module.state_dict()}
 
@@ -51,6 +59,7 @@ class ModelWeights(Part):
         entries: SharedState = {
             'bucket_order': wrappers.bucket_order(self.train_module.model),
             'model_as_built': layout,
+            'hooks_before_train': self._hooks_before_train(),
             'replaced_layers': reshaping.replaced_in(module, classes),
         }
         # FSDP puts other parameters in place by itself.
@@ -67,6 +76,10 @@ class ModelWeights(Part):
             self._late = weights.load_what_fits(module, state)
             self._loaded = state, state_with_variables(module)
             groups = (names for own in saved.shared.get('optimizer_groups') or () for names in own)
+            hooks = set(self._hooks_before_train())
+            self.loads_again = bool(hooks) and hooks <= {
+                *saved.shared.get('hooks_before_train', hooks)
+            }
             self._rewiring = saved.shared.get('rewiring')
             moved = self._rewiring['parameters'] if self._rewiring else {}
             self._late.update({key: state[key] for key in moved if key in state})
@@ -80,7 +93,8 @@ class ModelWeights(Part):
         """Once attributes are restored, which may have put other layers in place.
 
         Late weights go on waiting, since a hook may yet replace their layer once more. So do those
-        under the paths `to_come`.
+        under the paths `to_come`. If `before_train` has run the same hooks as in the saved run, all
+        weights are loaded again, since it may have initialised some.
         """
         loaded, self._loaded, module = self._loaded, None, self.train_module.module
         if loaded is None:
@@ -89,6 +103,7 @@ class ModelWeights(Part):
         inside = tuple(f'{path.removeprefix("model.")}.' for path in to_come)
         self._late.update({key: state[key] for key in state if key.startswith(inside)})
         own = set(map(id, (*module.parameters(), *module.buffers())))
+        took = {} if self.loads_again else took
         new = {k: state[k] for k in state if id(now.get(k)) in own and now[k] is not took.get(k)}
         if new or self._late:
             weights.load_what_fits(module, {**new, **self._late})
