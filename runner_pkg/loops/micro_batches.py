@@ -186,8 +186,8 @@ class MicroBatches:
         with undisturbed(module, *others, device=device, is_own_step=True), evaluating(loss):
             rng.seed_host('trial', self._tries)  # noise that is left then shows as a difference
             # The graph of a single sample shows what its loss is a mean over.
-            has_graph = torch.set_grad_enabled(len(rows) == 1)
-            with has_graph, SameNoise(), step.reduction.counting():  # type: ignore[no-untyped-call]
+            counting = step.reduction.counting(trains=True)
+            with SameNoise(), torch.set_grad_enabled(len(rows) == 1), counting:  # type: ignore[no-untyped-call]
                 values = named_losses(step.losses(piece)) or {}
             total, returned = values['loss'], values.get('weight')
             return total.item(), step.weight_of(piece, returned, samples=len(rows), of=total)
@@ -217,7 +217,7 @@ class MicroBatches:
         step, timeline = self._step, self._step.timeline
         timeline.switch(timeline.forward)
         piece = step.on_device(piece)
-        counting = step.reduction.counting() if whole_weight is None else nullcontext()
+        counting = step.reduction.counting(trains=True) if whole_weight is None else nullcontext()
         with wrapper.optim_context(self._train_module.model), counting:
             values = step.by_name(step.losses(piece))
         weight = step.weight_of(piece, values.get('weight'), samples=count, of=values['loss'])

@@ -120,7 +120,7 @@ class PlainStep(Step):
             return values
         if is_weighed:
             self.settle_reduction(batch)
-        counting = self.reduction.counting() if is_weighed else nullcontext()
+        counting = self.reduction.counting(trains=True) if is_weighed else nullcontext()
         with wrapper.optim_context(self.learner.model), counting:
             values = self.by_name(self.losses(batch))
         weight = None

@@ -244,7 +244,7 @@ class Step:
         train_module, graph, uses_the_loss = self.learner, None, True
         if self.context.eval_step:
             batch = self.on_device(batch)
-            with _noting_calls(train_module.loss) as calls, self.reduction.counting():
+            with _noting_calls(train_module.loss) as calls, self.reduction.counting(trains=False):
                 output = losses = self._run_eval_step(batch, phase)
             uses_the_loss = bool(calls)
             prediction, target = output.get('pred'), self._target_in(batch)
@@ -259,7 +259,7 @@ class Step:
             batch = self.on_device(batch)
             self.settle_reduction(batch)
             arguments = self.feeder.arguments(batch)
-            with self.reduction.counting():
+            with self.reduction.counting(trains=False):
                 output = losses = call_model(train_module.module, arguments)
             prediction, target = prediction_in(output), self.feeder.target(batch)
         else:

@@ -5,7 +5,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -130,24 +130,28 @@ class Reduction:
         self._key: Any = 'labels'
         self._ignored, self._classes = IGNORED_LABEL, None
         self._counts: list[tuple[int, torch.Tensor]] = []  # of targets: all, and those not ignored
-        self._is_of_transformers = self._listens = False
+        self._will_compile = will_compile
+        self._known = _of_transformers(model) if loss is None else None
         if loss is not None:
             self.is_summed = is_summed(loss)
             self.is_settled = not (self.is_summed and _has_its_own_forward(type(loss)))
             return
-        known = _of_transformers(model)
+        known: Any = self._known
         is_ctc = any(kind.__name__.endswith('ForCTC') for kind in type(known).__mro__)
         self.is_summed = is_ctc and known.config.ctc_loss_reduction == 'sum'
-        self._is_of_transformers = known is not None
-        is_hidden = will_compile or any(
-            map(is_compiled, (model, model if known is None else known))
-        )
-        self._listens = self.is_settled = known is not None and not is_hidden
+        self.is_settled = False
 
-    def counting(self) -> AbstractContextManager[None]:
+    @cached_property
+    def _can_be_heard(self) -> bool:
+        """As of the first batch, since a hook may compile the model."""
+        return self._known is not None and not any(map(is_compiled, (self._model, self._known)))
+
+    def counting(self, *, trains: bool) -> AbstractContextManager[None]:
         """Around the pass of a batch that `weight_of` will be asked about."""
         self._counts.clear()
-        return hearing_of_cross_entropies(self._count) if self._listens else nullcontext()
+        if self._can_be_heard and not (trains and self._will_compile):
+            return hearing_of_cross_entropies(self._count)
+        return nullcontext()
 
     def _count(self, given: Mapping[str, Any]) -> None:
         """Only detectors weigh classes, in one term beside those of their boxes."""
@@ -157,6 +161,9 @@ class Reduction:
 
     def settle(self, batch: object, run: Callable[[Any], Any], device: torch.device) -> None:
         """Before the batch's own pass. `run` gives the loss of a batch."""
+        if self._can_be_heard and not self._will_compile:
+            self.is_settled = True
+            return
         self.is_settled = not is_lazy(self._model)
         if not self.is_settled or (self.loss is None and not _whole_numbers_in(batch)):
             return
@@ -191,7 +198,7 @@ class Reduction:
             is_over_them = all(_has_about(divisors, count) for divisors in terms)
             # A small term beside it, as for balancing experts, hardly matters.
             is_near_it = math.isclose(mean, float(loss.detach()), rel_tol=0.1)
-            if (is_over_them or is_near_it or self._is_of_transformers) and (
+            if (is_over_them or is_near_it or self._known is not None) and (
                 found := _field_of(target.flatten(), ignored, batch)
             ):
                 self._key, self._first = found
@@ -204,11 +211,8 @@ class Reduction:
             counts = [count for size, count in self._counts if size == most]
             self._counts.clear()
             return counts[0] if len(counts) == 1 else torch.stack(counts).float().mean()
-        if (
-            self._is_of_transformers
-            and isinstance(batch, Mapping)
-            and {*_SPAN, _TOKENS} <= {*batch}
-        ):
+        is_for_spans = isinstance(batch, Mapping) and {*_SPAN, _TOKENS} <= {*batch}
+        if is_for_spans and self._known is not None:
             # A trial cannot show this one: answers beyond each batch's own length are ignored.
             counts = [(batch[key] < batch[_TOKENS].shape[-1]).sum() for key in _SPAN]
             return torch.stack(counts).float().mean()

@@ -12,6 +12,7 @@ from torch.nn.utils import prune
 from runner_pkg.compat.modules import declares_buffer
 from runner_pkg.data.batches import digest_of
 from runner_pkg.errors import CheckpointError, InputError, a_few
+from runner_pkg.state import key_names
 from runner_pkg.state.plain import Flattener
 
 
@@ -79,11 +80,15 @@ def replaced_in(model: nn.Module, as_built: Mapping[str, type]) -> dict[str, str
     return {path: kind.__name__ for path, kind in layers if as_built.get(path, kind) is not kind}
 
 
+def _unplaced(weights: Mapping[str, Any], model: nn.Module) -> list[str]:
+    return sorted(key_names.renamed(weights, model).keys() - model.state_dict().keys())
+
+
 def refuse_other_layers(
     model: nn.Module, weights: Mapping[str, Any], replaced: Mapping[str, str], source: str
 ) -> None:
     """A replaced layer whose weights all have their place, as when a norm was frozen, may pass."""
-    unplaced = sorted(weights.keys() - model.state_dict().keys())
+    unplaced = _unplaced(weights, model)
     for path, kind in replaced.items():
         if keys := [key for key in unplaced if key.startswith(f'{path}.')]:
             raise InputError(
@@ -97,7 +102,7 @@ def refuse_added_layers(
     model: nn.Module, weights: Mapping[str, Any], skips: Callable[[str], bool], source: str
 ) -> None:
     """After `make_room`. Nothing says whether such a layer served training alone."""
-    if added := sorted(filterfalse(skips, weights.keys() - model.state_dict().keys())):
+    if added := list(filterfalse(skips, _unplaced(weights, model))):
         layers = classes_in(model)
         paths = (accumulate(key.split('.'), '{}.{}'.format) for key in added)
         new = dict.fromkeys(next(filterfalse(layers.__contains__, path)) for path in paths)

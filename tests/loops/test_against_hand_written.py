@@ -494,7 +494,7 @@ LANGUAGE_MODELS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize('how', ['eager', 'compile=', 'its own forward', 'micro'])
+@pytest.mark.parametrize('how', ['eager', 'compile=', 'its own forward', 'by a hook', 'micro'])
 @pytest.mark.parametrize('name', LANGUAGE_MODELS)
 def test_a_language_model_is_weighed_by_what_it_predicts_whatever_its_name(tmp_path, name, how):
     """The first does not shift its labels, though it is an LMHeadModel, and the second does."""
@@ -512,7 +512,15 @@ def test_a_language_model_is_weighed_by_what_it_predicts_whatever_its_name(tmp_p
     torch.optim.SGD(by_hand.parameters(), 0.1).step()
     if how == 'its own forward':
         model.forward = torch.compile(model.forward, backend='aot_eager')
-    more = {'compile=': dict(compile=dict(backend='aot_eager')), 'micro': dict(micro_batch_size=1)}
+    compiles = kit.At('before_run', None, lambda runner: runner.model.compile(backend='aot_eager'))
+    more = {
+        'compile=': dict(
+            compile=dict(backend='aot_eager'),
+            eval_step=lambda step, batch: {'loss': step.model(**batch).loss},
+        ),
+        'by a hook': dict(custom_hooks=[compiles]),
+        'micro': dict(micro_batch_size=1),
+    }
     runner = Runner(
         model=model,
         train_dataloader=DataLoader(rows, 2),

@@ -441,3 +441,14 @@ def test_going_back_crosses_a_change_of_the_optimizer(tmp_path):
     told = runner_in(tmp_path / 'told', Switches(), skip=dict(steps=[11])).train()
     found = runner_in(tmp_path / 'found', Switches(), skip_bad=1).train()
     assert digest_of(found.state_dict()) == digest_of(told.state_dict())
+
+
+@pytest.mark.slow
+def test_a_layer_that_a_hook_compiled_is_evaluated_as_it_was_built(tmp_path):
+    def compile_a_layer(runner):
+        runner.model[0] = torch.compile(runner.model[0], backend='eager')
+
+    runner = runner_in(tmp_path, SettingUp(compile_a_layer))
+    runner.train()
+    fresh = runner_in(tmp_path / 'val', load_from=str(tmp_path / 'epoch_3.pth'))
+    assert fresh.val() == runner.val()

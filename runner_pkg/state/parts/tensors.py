@@ -33,8 +33,8 @@ class ModelWeights(Part):
         self.train_module, self._hooks = train_module, hooks
         self.loads_again = False  # whether `before_train` will repeat what it did at step 0
         self._late: dict[str, State] = {}
-        self._rewiring: Rewiring | None = None
         self._parameters: set[str] = set()  # of those, the ones that are no buffers
+        self._rewiring: Rewiring | None = None
         # Until `begin`: the file's weights, and the tensors that took them.
         self._loaded: tuple[Mapping[str, State], dict[str, State]] | None = None
 
@@ -75,19 +75,21 @@ class ModelWeights(Part):
                     state = with_layer_versions({**state, **buffers}, state)
             self._late = weights.load_what_fits(module, state)
             self._loaded = state, state_with_variables(module)
-            groups = (names for own in saved.shared.get('optimizer_groups') or () for names in own)
-            hooks = set(self._hooks_before_train())
-            self.loads_again = bool(hooks) and hooks <= {
-                *saved.shared.get('hooks_before_train', hooks)
-            }
-            self._rewiring = saved.shared.get('rewiring')
-            moved = self._rewiring['parameters'] if self._rewiring else {}
-            self._late.update({key: state[key] for key in moved if key in state})
-            self._parameters = set(moved).union(*groups)
+            self._note_what_comes_later(saved.shared, state)
         else:
             weights.load_exactly(module, state, saved.path)
         wrappers.restore_bucket_order(self.train_module.model, saved.shared.get('bucket_order', []))
         return []
+
+    def _note_what_comes_later(self, shared: SharedState, state: Mapping[str, State]) -> None:
+        hooks = self._hooks_before_train()
+        has_new_hooks = set(hooks).difference(shared.get('hooks_before_train', hooks))
+        self.loads_again = bool(hooks) and not has_new_hooks
+        self._rewiring = shared.get('rewiring')
+        moved = self._rewiring['parameters'] if self._rewiring else {}
+        self._late.update({key: state[key] for key in moved if key in state})
+        groups = (names for own in shared.get('optimizer_groups') or () for names in own)
+        self._parameters = set(moved).union(*groups)
 
     def fill_new_layers(self, to_come: Collection[str]) -> None:
         """Once attributes are restored, which may have put other layers in place.
