@@ -7,11 +7,12 @@ from typing import Any
 import mmengine.evaluator.metric as metric_module
 
 from runner_pkg.compat.patching import replaced
-from runner_pkg.distributed import comm
+
+_Exchange = Callable[[list[Any]], list[Any]]
 
 
-def collecting_with(join: Callable[[list[Any]], list[Any]]) -> AbstractContextManager[None]:
-    """Have metrics get all ranks' results from `join`.
+def collecting_with(join: _Exchange, broadcast: _Exchange) -> AbstractContextManager[None]:
+    """Have metrics get all ranks' results from `join`, and rank 0's metrics from `broadcast`.
 
     mmengine collects them through a shared disk, and cuts them to the length of the dataset.
     """
@@ -20,6 +21,6 @@ def collecting_with(join: Callable[[list[Any]], list[Any]]) -> AbstractContextMa
         return join(metric_module._to_cpu(results))
 
     def share(metrics: list[Any]) -> None:
-        metrics[:] = comm.broadcast(metrics)
+        metrics[:] = broadcast(metrics)
 
     return replaced(metric_module, collect_results=collect, broadcast_object_list=share)

@@ -128,7 +128,8 @@ class EvalLoop:
             with (
                 timeline.during(timeline.validation),
                 guarding_ema(self.runner.hooks),
-                collecting_with(self._join),  # for hooks too, which may evaluate a second time
+                # For hooks too, which may evaluate a second time.
+                collecting_with(self._join, comm.broadcast),
             ):
                 return self._evaluate()
         except Exception as error:
