@@ -68,7 +68,7 @@ OPENINGS = {
     'gpu.md': r'epoch_5\.pth',
     'lightning.md': 'mae',
     'mmengine.md': '160 steps in',
-    'profiling.md': r'train_loader_time(?s:.*)aten::addmm',
+    'profiling.md': r'train_loader_time(?s:.*)Self CPU time total(?s:.*)Steps: 5,',
     'recipes.md': r'160 steps in(?s:.*)32 steps in|\b20 steps in',
     'finetune.md': r'160 steps in(?s:.*)64 steps in',
     'diffusion.md': r'\d\.png',
