@@ -122,8 +122,15 @@ class Explainer:
             for module in self._train_module.modules:
                 module.zero_grad()
             pieces = self._step.micro_batches if isinstance(self._step, PlainStep) else None
-            with self._trying(), pieces.turned_off() if pieces else nullcontext():
-                return out_of_memory.what_fits(known, self._dry_run(), at_step, can_split=can_split)
+            try:
+                with self._trying(), pieces.turned_off() if pieces else nullcontext():
+                    dry_run = self._dry_run()
+                    return out_of_memory.what_fits(known, dry_run, at_step, can_split=can_split)
+            except (RuntimeError, MemoryError) as also:  # as in copying what the model holds
+                if not is_out_of_memory(also):
+                    raise
+                free_what_it_holds(also)
+                return known.adding('There is no room left to try smaller batches.')
         if phase.name == 'optimizer':
             return known.adding(out_of_memory.UPDATE_ADVICE)
         if phase.name in _PASSES and can_split:

@@ -157,11 +157,16 @@ def why_left_out(value: Any, graph: Graph) -> str:
         if all(issubclass(type(item), kinds.GENERATORS) for item in inner):
             return ''
         return records.CODE if any(map(is_code, inner)) else records.DATA
-    return records.CODE if is_code(value) else records.DATA
+    return records.CODE if is_code(value) or lists_code(value) else records.DATA
 
 
 def is_code(value: object) -> bool:
     return callable(value) and not hasattr(type(value), '__getitem__')
+
+
+def lists_code(value: Any) -> bool:
+    """A walk takes a list of plain functions for data, since it has no state inside."""
+    return type(value) in (list, tuple) and any(map(is_code, value[-1:]))
 
 
 def with_marks(record: Record, *, has_noticed_a_fork: bool) -> Record:

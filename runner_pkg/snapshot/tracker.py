@@ -191,7 +191,8 @@ class Tracker:
         if rest.get('item_order') is not None or (is_harmless and counts):
             kept.update(rest)
         elif rest and counts:
-            self.left_out[node.name] = records.CODE if content else records.DATA, node.value
+            is_code = content or recording.lists_code(node.value)
+            self.left_out[node.name] = records.CODE if is_code else records.DATA, node.value
         return kept
 
     # Saving

@@ -35,3 +35,13 @@ def test_it_ends_bit_equal_or_says_that_it_will_not(tmp_path, name):
     assert ('not bit-exact' in logs) != is_exact
     assert ('Steps 10 to 11 ran again, and matched' in logs) == is_exact
     assert 'bit-exact' not in logs or not is_exact or name.startswith('pruned')
+
+
+def test_a_function_that_a_hook_appended_to_the_transforms_is_missed_after_a_clean_stop(tmp_path):
+    """No step runs again then, so the journal shows nothing."""
+
+    def run(*hooks):
+        return kit.train(fault_setups.config('transform_added_by_a_hook', tmp_path), *hooks)
+
+    run(kit.At('after_train_iter', 10, halt))
+    assert 'dataset.transforms' in kit.log_of(run()).partition('bit-exact')[2]
