@@ -74,15 +74,16 @@ class JournalFile:
             os.write(self._descriptor, _HEADER.pack(_MAGIC, FORMAT, origin.encode()))
 
     def add(self, step: int, loss: float, batch: int) -> None:
-        slot = step % SLOTS
-        if slot != self._last_slot + 1:
-            self.flush()
-        self._waiting.append(_ENTRY.pack(step, loss, batch))
-        self._last_slot = slot
+        self._put(step % SLOTS, _ENTRY.pack(step, loss, batch))
 
     def erase(self, step: int) -> None:
-        self.add(step, 0.0, 0)
-        self._waiting[-1] = bytes(_ENTRY.size)
+        self._put(step % SLOTS, bytes(_ENTRY.size))
+
+    def _put(self, slot: int, entry: bytes) -> None:
+        if slot != self._last_slot + 1:
+            self.flush()
+        self._waiting.append(entry)
+        self._last_slot = slot
 
     def flush(self) -> None:
         entries, self._waiting = self._waiting, []

@@ -141,9 +141,6 @@ class ResumeCheckHook(RecoveryHook):
             return
         step, loss, now = runner.iter + 1, runner.step.loss_in(outputs), runner.timeline.since
         is_due = now >= self._write_at or step <= self._write_singly_until
-        if not (is_due or self._expected or self._reader):
-            self._file.add(step, as_number(loss), 0)
-            return
         batch = digest_of_start(data_batch) if is_due or self._expected else 0
         if is_due:
             self._write_at = now + WRITE_EVERY_S

@@ -18,7 +18,6 @@ from runner_pkg.distributed.transfer import is_dense
 from runner_pkg.errors import ConfigError, ResumeWarning, a_few
 from runner_pkg.logs.redact import note_environment
 from runner_pkg.loops.built import Loops
-from runner_pkg.loops.combined_optimizer import parts_of
 from runner_pkg.loops.loss import loss_state
 from runner_pkg.loops.train_module import TrainModule
 from runner_pkg.snapshot.calls import CallRecord
@@ -76,8 +75,7 @@ class Attributes(Part):
         return named
 
     def _named_optimizers(self) -> dict[str, Any]:
-        whole = [wrapper.optimizer for wrapper in self._train_module.wrappers]
-        optimizers = enumerate(dict.fromkeys([*whole, *(p for o in whole for p in parts_of(o))]))
+        optimizers = enumerate(dict.fromkeys(self._optimizers.every_optimizer()))
         return {f'optimizer#{n + 1}' if n else 'optimizer': found for n, found in optimizers}
 
     def roots(self) -> dict[str, object]:

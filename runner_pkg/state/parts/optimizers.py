@@ -150,13 +150,13 @@ class Optimizers(Part):
             self._late = saved
         else:
             self._load(saved)
-            self._loaded = (saved, self._every_optimizer()) if is_own else None
+            self._loaded = (saved, self.every_optimizer()) if is_own else None
         return []
 
     def begin(self) -> list[ResumeWarning]:
         """`before_train` may have built the same optimizer anew, as it did in the saved run."""
         loaded, self._loaded = self._loaded, None
-        if loaded and loaded[1] != self._every_optimizer():
+        if loaded and loaded[1] != self.every_optimizer():
             had_no_such_hook = loaded[0].shared.get('hooks_before_train') == []
             if (self._kinds(), self._groups()) == self.as_built and not had_no_such_hook:
                 self._late = loaded[0]
@@ -195,19 +195,20 @@ class Optimizers(Part):
         for scheduler in self._train_module.schedulers:
             yield from nested_schedulers(getattr(scheduler, 'scheduler', scheduler))
 
-    def _every_optimizer(self) -> list[Optimizer]:
+    def every_optimizer(self) -> list[Optimizer]:
+        """The wrappers' own, and then the parts of each."""
         whole = [wrapper.optimizer for wrapper in self._train_module.wrappers]
         return [*whole, *(part for optimizer in whole for part in parts_of(optimizer))]
 
     def _number_of(self, held: Optimizer) -> int | None:
         """Of the optimizer that is this one, or is wrapped around it as Lookahead is."""
-        every = self._every_optimizer()
+        every = self.every_optimizer()
         around = (n for n, each in enumerate(every) if any(v is held for v in vars(each).values()))
         return every.index(held) if held in every else next(around, None)
 
     def _bind_schedulers(self, saved: Saved) -> None:
         """A hook that put another optimizer in place may have left a scheduler on the old one."""
-        numbers, every = saved.shared.get('scheduled_optimizers', []), self._every_optimizer()
+        numbers, every = saved.shared.get('scheduled_optimizers', []), self.every_optimizer()
         if len(numbers) != len(schedulers := list(self._torchs_schedulers())):
             return
         for scheduler, number in zip(schedulers, numbers, strict=True):
