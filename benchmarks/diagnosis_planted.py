@@ -186,7 +186,7 @@ PLANTED = [
         {'model.width': 256, 'train_dataloader.batch_size': 1},
         'communication',
         '',
-        {THREADS: 1, 'val_dataloader': None},
+        {THREADS: 1, 'val_dataloader': None, 'default_hooks.checkpoint.save_best': None},
         ranks=2,
     ),
 ]

@@ -8,6 +8,7 @@ from typing import Any
 
 from mmengine.optim import OptimWrapper
 
+from runner_pkg.analysis.data_rules import batch_cost
 from runner_pkg.analysis.diagnosis import diagnose
 from runner_pkg.analysis.evidence import Evidence
 from runner_pkg.analysis.run import Run
@@ -151,6 +152,9 @@ def candidates(run: Run, untried: Untried, numerics: bool) -> list[Change]:
                 'train_dataloader.persistent_workers': True,
             }
             changes.append(Change({**options, 'env_cfg.num_threads': max(1, facts.threads - 1)}))
+        if not batch_cost(Evidence(run.ranks)).is_cpu_bound:  # a worker that waits needs no core
+            most = max(c.options.get('train_dataloader.num_workers', 0) for c in changes)
+            changes.append(Change({'train_dataloader.num_workers': 2 * max(most, facts.workers)}))
     could_pin = timeline.device == 'cuda' and not facts.pinned if is_script else untried.could_pin
     if could_pin and facts.loader_in_config:
         changes.append(Change({'train_dataloader.pin_memory': True}))

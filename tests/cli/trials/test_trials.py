@@ -298,6 +298,15 @@ def test_tune_tries_a_fused_optimizer_and_says_what_changes_the_mathematics(here
     assert more['optim_wrapper.type=AmpOptimWrapper optim_wrapper.dtype=auto']
 
 
+@pytest.mark.slow
+def test_tune_tries_more_workers_than_advised_for_a_loader_that_waits(project, costed_operators):
+    job = ConfigJob('run.py', ['train_dataloader.dataset.sleep_s=0.02'])
+    untried = tuning._trial(job, Plan(str(project), steps=40))
+    changes = tuning.candidates(Run.at(project / 'diagnosis'), untried, False)
+    advised, more = (change.options['train_dataloader.num_workers'] for change in changes)
+    assert more == 2 * advised
+
+
 def test_a_trial_keeps_each_hook_in_the_place_by_which_findings_name_it(tmp_path):
     hooks = [dict(type='TensorboardHook'), dict(type='CheckpointHook', interval=2)]
     cfg = RunConfig(kit.config(tmp_path, custom_hooks=hooks), cfg_text=' ')
