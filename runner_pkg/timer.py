@@ -11,7 +11,6 @@ from time import perf_counter
 
 HOOK = 'hook:'
 TICK_S = 0.25
-_JUST_NOW_S = 3e-4
 _OF_A_STEP = ('loader_start', 'data_wait', 'to_device', 'forward', 'backward', 'optimizer')
 
 
@@ -183,14 +182,16 @@ class Timeline:
             self._book_collections()
             self._gc_starts.clear()
 
-    @property
-    def is_collecting(self) -> bool:
-        """Or was just now, in this thread. A signal is handled only once a collection has ended."""
-        starts, stops = self._gc_starts, self._gc_stops
-        if not starts or len(starts) < len(stops) or starts[-1][2] != self._thread:
-            return False
-        return len(starts) > len(stops) or self.clock() - stops[-1][0] < min(
-            _JUST_NOW_S, stops[-1][0] - starts[-1][0]
+    def was_collecting(self, late_s: float) -> bool:
+        """For a signal that is handled so late, as one is only once a collection has ended.
+
+        One counts if it ended since the signal was due, and lasted longer than what came after it.
+        """
+        now, starts, stops = self.clock(), self._gc_starts.copy(), self._gc_stops.copy()
+        ends = [stop[0] for stop in stops] + [now] * (len(starts) - len(stops))
+        return any(
+            thread == self._thread and now - ended <= min(late_s, ended - began)
+            for (began, _, thread), ended in zip(reversed(starts), reversed(ends), strict=False)
         )
 
     def _book_collections(self) -> None:

@@ -47,7 +47,7 @@ class Sampler:
         self.counts: _Counts = {}
         self._phase_of = phase_of
         self._timer, self._random = Timer(self._sample), random.Random()
-        self._due = self._mean_s = self._slept_s = 0.0
+        self._due = self._mean_s = self._slept_s = self._late_s = 0.0
 
     def start(self) -> None:
         if not self._timer.is_open:
@@ -96,9 +96,11 @@ class Sampler:
             # All the sleep since the last that was seen, unless that is too much for this line.
             most_s = now - sleeps[0] + 4 * self._timer.look_every_s
             slept_s, self._slept_s = now - awake_now_s - self._slept_s, now - awake_now_s
+            self._late_s = now - sleeps[-1]
             self._count(self._timer.slept_at, min(max(0.0, slept_s), most_s), len(sleeps))
         if awake_now_s >= self._due:
-            self._count(_path_at(frame), self._mean_s + awake_now_s - self._due, 1)
+            self._late_s = awake_now_s - self._due
+            self._count(_path_at(frame), self._mean_s + self._late_s, 1)
             self._plan(awake_now_s)
         elif self._due < math.inf:  # its signal may have been merged with this one
             self._timer.ring_in(self._due - awake_now_s)
@@ -165,7 +167,7 @@ class RunSampler(Sampler):
             return 'startup'
         if timeline.steps == self._first_step:
             return FIRST_STEP
-        if timeline.is_collecting:
+        if timeline.was_collecting(self._late_s):
             return timeline.garbage.name
         phase = timeline.current
         if not (phase is timeline.forward and self.is_evaluating()):

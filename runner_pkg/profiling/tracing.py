@@ -188,12 +188,13 @@ class CallTracer:
         self._trace, self._profile = self._on_trace, self._on_profile
 
     def start(self) -> None:
-        stack = [frame for frame, _ in walk_stack(sys._getframe())]
+        # With this frame in it, the list would keep all the callers' variables until a collection.
+        stack = [frame for frame, _ in walk_stack(sys._getframe(1))]
         for role in _NOT_TO_BE_TRACED.keys() & map(self._role, stack):
             self._listener.on_giving_up(_NOT_TO_BE_TRACED[role])
             return
         self._is_on = self._sees_calls = True
-        stack[0].f_trace_opcodes = True  # Python 3.12 wants one before `settrace`
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 wants one before `settrace`
         self._began = perf_counter()
         sys.settrace(self._trace)
         for frame in stack:

@@ -1,10 +1,12 @@
 """A watched step gives the bits of one that is not watched."""
 
+import gc
 import io
 import os
 import pdb
 import re
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -70,6 +72,19 @@ def test_each_function_of_torch_gives_the_same_bits_and_gradients():
             torch.testing.assert_close(
                 seen, outcome(*call), rtol=0, atol=0, equal_nan=True, msg=what
             )
+
+
+def test_it_keeps_no_variable_of_the_loop_alive():
+    def loop():
+        batch = torch.ones(2)
+        watched(batch.sum)
+        return weakref.ref(batch)
+
+    gc.disable()
+    try:
+        assert loop()() is None
+    finally:
+        gc.enable()
 
 
 def test_no_mode_is_on_and_the_interpreters_hooks_are_given_back():

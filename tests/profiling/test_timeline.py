@@ -269,3 +269,19 @@ def test_a_collection_that_began_before_the_watch_is_left_out():
         gc.callbacks[-1]('stop', {})
         gc.collect()
     assert timeline.garbage.seconds >= timeline.longest_collection_s > 0
+
+
+def test_a_late_sample_belongs_to_the_collection_that_held_it_up():
+    class Cycle:
+        def __del__(self):
+            clock.compute(0.3)
+
+    timeline, cycle = Timeline(), Cycle()
+    cycle.itself = cycle
+    with timeline.watching_garbage():
+        del cycle
+        gc.collect()
+        clock.compute(0.005)  # the handler, on cold caches
+        gc.collect(0)
+        clock.compute(0.001)
+        assert timeline.was_collecting(0.3) and not timeline.was_collecting(0.002)
