@@ -12,7 +12,7 @@ import psutil
 import torch
 
 _libc = ctypes.CDLL(None) if platform.libc_ver()[0] == 'glibc' else None
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _MADV_PAGEOUT = -1, -3, 21
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX, _MADV_PAGEOUT = -1, -3, -8, 21
 _LARGEST_HEAP_BLOCK_BYTES = 32 << 20
 
 
@@ -48,6 +48,7 @@ def keep_tensors_off_the_heap() -> None:
     """Each then has pages of its own. That is slower, but leaves no gaps that nothing fits into."""
     if _libc is not None:
         _libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+        _libc.mallopt(_M_ARENA_MAX, 1)  # each further one would reserve 64 MB of addresses for good
         _libc.malloc_trim(0)
 
 
