@@ -41,24 +41,39 @@ class Bench:
         ).train()
         return work_dir
 
-    def step_cost(self):
-        steps = 20 + int(1000 * self.scale)
-        data = TensorDataset(torch.randn(8 * steps, 16), torch.randint(4, (8 * steps,)))
-        loader, bare, ours = DataLoader(data, 8, pin_memory=True), [], []
-        for _ in range(5):
-            model, clock = nn.Linear(16, 4).to(self.device), StepClock()
-            optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    def race(self, model, loader, turns):
+        """Seconds a step in a bare loop and in ours, each until the device has done its work."""
+        bare, ours = [], []
+        for _ in range(turns):
+            clock = Span(self.wait, len(loader))
+            optimizer = torch.optim.SGD(model.to(self.device).parameters(), lr=0.01)
             for batch in loader:
                 clock.before_train_iter(None)
                 inputs, target = (each.to(self.device, non_blocking=True) for each in batch)
                 nn.functional.cross_entropy(model(inputs), target).backward()
                 optimizer.step()
                 optimizer.zero_grad()
-            bare.append(statistics.fmean(clock.steps_s()[10:]) * 1e6)
-            self.train(model, loader, clock := StepClock())
-            ours.append(statistics.fmean(clock.steps_s()[10:]) * 1e6)
-        added = statistics.median(a - b for a, b in zip(ours, bare, strict=True))
-        print(f'A bare step takes {statistics.median(bare):.0f} µs, and we add {added:.0f} µs.')
+            bare.append(clock.step_s())
+            self.train(model, loader, clock := Span(self.wait, len(loader)))
+            ours.append(clock.step_s())
+        return bare, ours
+
+    def step_cost(self):
+        """The host limits the first two, and the device the last."""
+        print('Model                 Bare step   We add    In each turn')
+        cases = {
+            'one linear layer': (nn.Linear(16, 4), (8, 16), 1000),
+            'a small transformer': (transformer(128), (8, 64, 128), 150),
+            'a large transformer': (transformer(1024), (16, 256, 1024), 40),
+        }
+        for name, (model, shape, steps) in list(cases.items())[: 3 if self.scale >= 1 else 1]:
+            batch = torch.randn(shape), torch.randint(4, shape[:1])
+            loader = DataLoader([batch] * (20 + int(steps * self.scale)), None, pin_memory=True)
+            bare, ours = self.race(model, loader, 5 if steps == 1000 else 3)
+            added = sorted((a - b) * 1e6 for a, b in zip(ours, bare, strict=True))
+            row = '{:<22}{:>6.0f} µs {:>6.0f} µs   {:.0f} to {:.0f}'
+            times = statistics.median(bare) * 1e6, statistics.median(added), added[0], added[-1]
+            print(row.format(name, *times))
 
     def save_stall(self):
         """Each step waits for the device, so that the copy's own time is in the figure."""
@@ -118,15 +133,38 @@ class Bench:
             print(row.format(name, cause, *shares, idle))
 
 
+def transformer(width):
+    layer = nn.TransformerEncoderLayer(width, width // 64, 4 * width, batch_first=True)
+    layers = nn.TransformerEncoder(layer, 4)
+    return nn.Sequential(layers, nn.AdaptiveAvgPool2d((1, 4)), nn.Flatten())
+
+
+class Span(Hook):
+    """Times the steps from the tenth to the last."""
+
+    host_only = True
+
+    def __init__(self, wait, steps):
+        self._wait, self._steps, self._step, self._times = wait, steps, 0, []
+
+    def before_train_iter(self, runner, **_):
+        self._step += 1
+        if self._step in (10, self._steps):
+            self._wait()
+            self._times.append(time.perf_counter())
+
+    def step_s(self):
+        return (self._times[1] - self._times[0]) / (self._steps - 10)
+
+
 class StepClock(Hook):
     host_only = True
 
-    def __init__(self, wait=None):
+    def __init__(self, wait):
         self.times, self.paused_s, self._wait = [], 0.0, wait
 
     def before_train_iter(self, runner, **_):
-        if self._wait:
-            self._wait()
+        self._wait()
         self.times.append(time.perf_counter() - self.paused_s)
 
     def steps_s(self):

@@ -7,7 +7,8 @@ figure and logging is in all of them. What we do by the clock, such as saving th
 due in each of our turns, which counts against us.
 
 Each side is set against the loop that does the same arithmetic: a plain module against a bare
-loop, and a BaseModel against its own `train_step` with mmengine's optimizer wrapper.
+loop, and a BaseModel against its own `train_step` with mmengine's optimizer wrapper. All train on
+the GPU if there is one.
 """
 
 import argparse
@@ -21,11 +22,13 @@ import tempfile
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from time import perf_counter
 from unittest.mock import patch
 
 import psutil
 import torch
+from mmengine.device import get_device
 from mmengine.model import BaseModel
 from mmengine.optim import OptimWrapper
 from mmengine.runner import Runner as StockRunner
@@ -37,6 +40,7 @@ from runner_pkg import Runner
 BATCH_SIZE = 8
 TURN_STEPS = 250
 SHORT_RUN_STEPS = 4000
+DEVICE = get_device()  # mmengine's Runner cannot be told another
 
 
 class Stopwatch:
@@ -79,7 +83,7 @@ def make_loader(steps, collate):
     data = TensorDataset(torch.randn(size, 16), torch.randint(4, (size,)))
     # The Runner would take the timer's count of steps for state of the loader, and keep it.
     hidden = collate if '--stateful-loader' in sys.argv else lambda samples: collate(samples)
-    return DataLoader(data, BATCH_SIZE, collate_fn=hidden)
+    return DataLoader(data, BATCH_SIZE, collate_fn=hidden, pin_memory=DEVICE != 'cpu')
 
 
 class Plain(nn.Module):
@@ -104,17 +108,21 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.01)
 
 
+def on_device(batch):
+    return batch if DEVICE == 'cpu' else [each.to(DEVICE, non_blocking=True) for each in batch]
+
+
 def bare(loader, folder, interval):
-    model = Plain()
+    model = Plain().to(DEVICE)
     optimizer = sgd(model)
     for batch in loader:
-        model(*batch).backward()
+        model(*on_device(batch)).backward()
         optimizer.step()
         optimizer.zero_grad()
 
 
 def train_step(loader, folder, interval):
-    model = Wrapped()
+    model = Wrapped().to(DEVICE)
     wrapper = OptimWrapper(sgd(model))
     for batch in loader:
         model.train_step(batch, wrapper)
@@ -150,11 +158,11 @@ def with_a_silent_server(loader, folder, interval):
 def ignite_engine():
     from ignite.engine import Engine
 
-    model = Plain()
+    model = Plain().to(DEVICE)
     optimizer = sgd(model)
 
     def step(engine, batch):
-        loss = model(*batch)
+        loss = model(*on_device(batch))
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -223,7 +231,8 @@ def lightning(loader, folder, interval):
     logging.getLogger('lightning.pytorch').setLevel(logging.ERROR)
     pl.Trainer(
         max_epochs=1,
-        accelerator='cpu',
+        accelerator=DEVICE,
+        devices=1,
         default_root_dir=folder,
         log_every_n_steps=interval,
         callbacks=[pl.pytorch.callbacks.TQDMProgressBar(refresh_rate=interval)],
@@ -357,7 +366,10 @@ if __name__ == '__main__':
     parser.add_argument('--first-second', action='store_true', help='time short runs instead')
     args = parser.parse_args()
     warnings.simplefilter('ignore')
-    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # cores drift apart too
+    if DEVICE == 'cpu':  # cores drift apart too; but backward on a GPU has a thread of its own
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    if not find_spec('mlflow'):
+        del CONTENDERS['ours, MLflow silent']
     torch.set_num_threads(1)
     if args.million:
         sys.exit(not endure(1_000_000, args.interval))

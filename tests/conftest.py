@@ -9,6 +9,8 @@ os.environ['OMP_NUM_THREADS'] = '1'
 DEVICE = os.environ.setdefault('RUNNER_PKG_TEST_DEVICE', 'cpu')
 if DEVICE != 'cuda':  # for the processes that tests start, too
     os.environ['CUDA_VISIBLE_DEVICES'] = os.environ['ASCEND_RT_VISIBLE_DEVICES'] = ''
+else:
+    os.environ['CUBLAS_WORKSPACE_CONFIG'] = ':4096:8'  # cuBLAS reads it once, in the first test
 
 import mmengine.device.utils  # noqa: E402
 import pytest  # noqa: E402

@@ -19,6 +19,7 @@ from runner_pkg.errors import InputError, RunError
 from runner_pkg.hooks import Hook
 from tests.conformance.loop import EPOCHS, SEED, Loop, seed_all
 from tests.conformance.samples import STEPS_PER_EPOCH
+from tests.device.tools import DEVICE
 
 # These fields of a record measure the machine.
 _MEASURED = (
@@ -47,7 +48,7 @@ class Signal:
 class Plan:
     action: str = 'train'  # or 'validate' or 'predict'
     by_hand: bool = False
-    device: str = 'cpu'
+    device: str = 'cuda' if DEVICE == 'cuda' else 'cpu'
     ranks: int = 1
     window: int = 1
     epochs: int = EPOCHS
@@ -80,6 +81,7 @@ def main(row, plan, work_dir, scratch, rank):
         meeting = f'file://{scratch}/rendezvous'
         dist.init_process_group('gloo', meeting, rank=rank, world_size=plan.ranks)
     os.chdir(scratch)
+    torch.use_deterministic_algorithms(plan.device == 'cuda')
     seed_all(SEED)
     job = row(plan.device)
     result = _by_hand(job, plan) if plan.by_hand else _on_the_runner(job, plan, work_dir, rank)
@@ -134,7 +136,7 @@ def _config(job, plan, work_dir):
         work_dir=str(work_dir),
         device=plan.device,
         train_cfg=dict(max_epochs=plan.epochs),
-        randomness=dict(seed=SEED),
+        randomness=dict(seed=SEED, deterministic=plan.device == 'cuda'),
         # The clock decides which step they watch, so they are on only where a column asks.
         probes=False,
         default_hooks=dict(logger=dict(interval=3)),

@@ -60,6 +60,7 @@ def _serve(connection, first_imports):
     multiprocessing.set_start_method('fork', force=True)  # for loader workers too
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith('lo'))
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, HF_HUB_OFFLINE='1')
+    os.environ['PYTORCH_NVML_BASED_CUDA_CHECK'] = '1'  # or no forked process could use CUDA
     sys.path += LIBRARIES
     if LIBRARIES:
         _let_torchvision_be_imported()

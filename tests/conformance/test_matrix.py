@@ -14,6 +14,7 @@ from tests.conformance.forking import LIBRARIES, ForkServer
 from tests.conformance.rows import ROWS
 from tests.conformance.rows.loaders import LIBRARY_ROWS
 from tests.conformance.runs import Broken, Refused, Runs
+from tests.device.tools import DEVICE
 from tests.manual import DOCS
 
 COLUMNS = {column.__name__: column for column in (*columns.QUICK, *columns.SLOW)}
@@ -26,6 +27,8 @@ def cell(row, column):
     for library in {name.partition('.')[0] for name in ROWS[row].imports}:
         if not (find_spec(library) or PathFinder.find_spec(library, LIBRARIES)):
             marks.append(pytest.mark.skip(reason=f'needs {library}'))
+    if DEVICE == 'cuda' and ('two_ranks' in column or column in ('device', 'probes')):
+        marks.append(pytest.mark.skip(reason='it runs on the CPU or on the simulated device'))
     if reason := CANNOT_BE_DONE.get((row, column)):
         marks.append(pytest.mark.skip(reason=f'cannot be done: {reason}'))
     if reason := FAILS_TODAY.get((row, column)):

@@ -1,14 +1,11 @@
 """These tests run on the device that RUNNER_PKG_TEST_DEVICE names, and not on the CPU."""
 
-import os
-
 import pytest
 import torch
 
 from tests.device.tools import DEVICE
 
 collect_ignore_glob = ['test_*.py'] if DEVICE == 'cpu' else []
-os.environ['CUBLAS_WORKSPACE_CONFIG'] = ':4096:8'  # cuBLAS reads it once, in the first test
 
 
 @pytest.fixture(autouse=True)
